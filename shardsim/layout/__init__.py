@@ -1,0 +1,1 @@
+"""Meshes, tensors, layouts and their notations."""
