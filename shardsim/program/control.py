@@ -1,0 +1,232 @@
+"""Lowers loops and branches. A scan becomes a counted loop that slices its inputs."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal
+
+from shardsim.program.builder import Operand
+from shardsim.program.graph import Constant, Region, Scope, Value
+from shardsim.program.lowering import Lowering, Operands, lowers, type_of
+from shardsim.rules.op import Family, Op, Type
+
+_INDEX = Type((), np.dtype("int32"))
+Body = Callable[[Operands], Operands]
+
+
+def _control(
+    low: Lowering,
+    name: str,
+    inputs: Operands,
+    like: Sequence[Value],
+    regions: Sequence[Region],
+    captured: Operands,
+) -> Operands:
+    params = {"captured": [value for value in captured if isinstance(value, int)]}
+    types = tuple(map(low.type_of, inputs)), tuple(map(low.type_of, like))
+    node = low.add_node(Op(name, params, *types, Family.CONTROL), inputs, like)
+    node.regions = tuple(regions)
+    if any(effect.scope is not low.scope and low.scope in effect.scope.outwards() for effect in low.effects):
+        low.effects.append(node)
+    return node.outputs
+
+
+def _loop(
+    low: Lowering, name: str, initial: Operands, test: Body, body: Body, trips: int | None, captured: Operands
+) -> Operands:
+    carries = [low.hand_over("carry", operand) for operand in initial]
+    scope, regions = Scope(low.scope, trips), []
+    for build in (test, body):
+        with low.inside(scope) as region:
+            region.parameters = tuple(low.new_value(low.types[carry], carry) for carry in carries)
+            results = build(region.parameters)
+            if build is body:
+                results = [low.hand_over("carry", result, carry) for result, carry in zip(results, carries)]
+            region.results = tuple(map(low.use, results))
+        regions.append(region)
+    return _control(low, name, carries, carries, regions, captured)
+
+
+@lowers("while")
+def _while(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    params = equation.params
+    tested, captured = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+    def each_goes_on(carries: Operands) -> Operands:
+        return low.inline(params["cond_jaxpr"], [*operands[:tested], *carries])
+
+    # Under vmap, the loop runs until every member of the batch is done, and the finished ones stand still.
+    is_batched = bool(params["cond_jaxpr"].out_avals[0].shape)
+
+    def test(carries: Operands) -> Operands:
+        return low.expand(jnp.any, each_goes_on(carries)) if is_batched else each_goes_on(carries)
+
+    def body(carries: Operands) -> Operands:
+        updated = low.inline(params["body_jaxpr"], [*operands[tested:captured], *carries])
+        if not is_batched:
+            return updated
+        (goes_on,) = each_goes_on(carries)
+        return [low.expand(_select_rows, [goes_on, new, old])[0] for new, old in zip(updated, carries)]
+
+    return _loop(
+        low, "while", operands[captured:], test, body, _trip_count(params, operands), operands[:captured]
+    )
+
+
+def _select_rows(chosen: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return lax.select(lax.broadcast_in_dim(chosen, new.shape, range(chosen.ndim)), new, old)
+
+
+def _trip_count(params: Any, operands: Operands) -> int | None:
+    """For a loop that steps a counter from one constant to another."""
+    test, body = (getattr(params[name], "jaxpr", params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
+    tested, captured = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    outside = dict(zip([*test.invars[:tested], *body.invars[: captured - tested]], operands))
+
+    def number(atom: Any) -> Any:
+        known = (
+            atom if isinstance(atom, Constant) else None if isinstance(atom, Literal) else outside.get(atom)
+        )
+        value = atom.val if isinstance(atom, Literal) else getattr(known, "literal", None)
+        return int(value) if value is not None and np.asarray(value).dtype.kind in "iu" else None
+
+    def against(jaxpr: Any, result: Any, counter: Any) -> tuple[str, bool, int | None]:
+        """The primitive that makes `result` from the counter and a number, and whether that comes second."""
+        equation = next((e for e in jaxpr.eqns if e.outvars[0:1] == [result]), None)
+        if equation is None or len(equation.invars) != 2 or all(v is not counter for v in equation.invars):
+            return "", False, None
+        is_first = equation.invars[0] is counter
+        return equation.primitive.name, is_first, number(equation.invars[is_first])
+
+    for index, initial in enumerate(operands[captured:]):
+        start = number(initial) if isinstance(initial, Constant) and not initial.type.shape else None
+        compare, is_first, limit = against(test, test.outvars[0], test.invars[tested + index])
+        change, goes_first, step = against(body, body.outvars[index], body.invars[captured - tested + index])
+        if None in (start, limit) or not step or compare not in ("lt", "le", "gt", "ge", "ne"):
+            continue
+        if change == "add" or (change == "sub" and goes_first):
+            holds = getattr(operator, compare)
+            if not (holds(start, limit) if is_first else holds(limit, start)):
+                return 0
+            steps = (limit - start) / (step if change == "add" else -step)
+            return (
+                None if steps < 0 else math.floor(steps) + 1 if compare in ("le", "ge") else math.ceil(steps)
+            )
+    return None
+
+
+@lowers("scan")
+def _scan(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    params = equation.params
+    if "ft_in" in params:
+        consts, carries, xs = map(list, params["ft_in"].update(operands).unpack())
+    else:
+        first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
+        consts, carries, xs = list(operands[:first]), list(operands[first:last]), list(operands[last:])
+    length, reverse, held = params["length"], params["reverse"], len(carries)
+    unroll = params["unroll"] or length
+    trips = 0 if unroll >= length and params["unroll"] != 1 else length // unroll
+    stacked = [type_of(var) for var in equation.outvars[held:]]
+
+    def once(carries: Operands, row: Operands) -> Operands:
+        return low.inline(params["jaxpr"], [*consts, *carries, *row])
+
+    def unrolled(carries: Operands, rows: Operands, count: int) -> Operands:
+        outputs: list[Operands] = [()] * count
+        for index in reversed(range(count)) if reverse else range(count):
+            results = once(carries, [low.expand(_row, [x], index=index)[0] for x in rows])
+            carries, outputs[index] = results[:held], results[held:]
+        return [*carries, *(low.expand(_stack, column)[0] for column in zip(*outputs))]
+
+    def looped(carries: Operands, rows: Operands) -> Operands:
+        lead = (trips,) if unroll == 1 else (trips, unroll)
+        rows = [low.reshape(x, (*lead, *low.type_of(x).shape[1:])) for x in rows]
+        empty = [low.expand(_zeros, [], shape=(*lead, *y.shape[1:]), dtype=y.dtype)[0] for y in stacked]
+
+        def body(state: Operands) -> Operands:
+            counter, index = low.expand(_count, state[:1], last=trips - 1 if reverse else None)
+            row = [low.expand(_read_row, [x, index])[0] for x in rows]
+            carries = state[1 : 1 + held]
+            results = once(carries, row) if unroll == 1 else unrolled(carries, row, unroll)
+            written = [
+                low.expand(_write_row, [*pair, index])[0] for pair in zip(state[1 + held :], results[held:])
+            ]
+            return [counter, *results[:held], *written]
+
+        def test(state: Operands) -> Operands:
+            return low.apply(*_below(low, state[0], trips))
+
+        initial = [low.literal(0, _INDEX), *carries, *empty]
+        _, *final = _loop(low, "scan", initial, test, body, trips, [*consts, *rows])
+        return [
+            *final[:held],
+            *(low.reshape(y, (trips * unroll, *t.shape[1:])) for y, t in zip(final[held:], stacked)),
+        ]
+
+    if length == 0:
+        return [*carries, *(low.expand(_zeros, [], shape=y.shape, dtype=y.dtype)[0] for y in stacked)]
+    rest = length - trips * unroll
+    if not rest or not trips:
+        return looped(carries, xs) if trips else unrolled(carries, xs, rest)
+    order = slice(None, None, -1 if reverse else 1)
+    parts = [low.expand(lax.split, [x], sizes=(length - rest, rest)[order])[order] for x in xs]
+    main = looped(carries, [part[0] for part in parts])
+    final = unrolled(main[:held], [part[1] for part in parts], rest)
+    return [*final[:held], *(low.expand(_join, pair[order])[0] for pair in zip(main[held:], final[held:]))]
+
+
+def _below(low: Lowering, counter: Operand, trips: int) -> tuple[Op, Operands]:
+    operands = [counter, low.literal(trips, _INDEX)]
+    return low.op("lt", operands, [Type((), np.dtype(bool))], {}, lax.lt_p), operands
+
+
+def _count(counter: jax.Array, *, last: int | None) -> tuple[jax.Array, jax.Array]:
+    return counter + 1, counter if last is None else last - counter
+
+
+def _zeros(*, shape: Sequence[int], dtype: Any) -> jax.Array:
+    return lax.full(shape, 0, dtype)
+
+
+def _row(x: jax.Array, *, index: int) -> jax.Array:
+    return lax.index_in_dim(x, index, keepdims=False)
+
+
+def _read_row(x: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+
+
+def _write_row(x: jax.Array, row: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(x, row, index, 0, allow_negative_indices=False)
+
+
+def _stack(*rows: jax.Array) -> jax.Array:
+    return _join(*(lax.expand_dims(row, [0]) for row in rows))
+
+
+def _join(*parts: jax.Array) -> jax.Array:
+    return lax.concatenate(parts, 0)
+
+
+@lowers("cond")
+def _cond(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    branches, (index, *shared) = equation.params["branches"], operands
+    if platforms := equation.params.get("branches_platforms"):
+        portable = next((i for i, names in enumerate(platforms) if names is None or "cpu" in names), 0)
+        return low.inline(branches[portable], shared)
+    merged = [low.new_value(type_of(var)) for var in equation.outvars]
+    rivals: list[Scope] = []
+    regions = []
+    for branch in branches:
+        rivals.append(Scope(low.scope, rivals=rivals))
+        with low.inside(rivals[-1]) as region:
+            results = low.inline(branch, shared)
+            region.results = tuple(low.hand_over("carry", x, like) for x, like in zip(results, merged))
+        regions.append(region)
+    return _control(low, "cond", [index], merged, regions, shared)

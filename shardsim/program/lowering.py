@@ -1,0 +1,218 @@
+"""Turns a jaxpr's equations into nodes, spelling out what JAX's own lowering spells out."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardsim.layout.axes import Shape
+from shardsim.layout.tensor import read_layout
+from shardsim.program.builder import Builder, Operand
+from shardsim.program.expansions import expansion_of
+from shardsim.program.graph import Constant, Pin
+from shardsim.program.source import Origin
+from shardsim.rules.elementwise import ELEMENTWISE
+from shardsim.rules.op import Type
+from shardsim.rules.registry import Function
+
+Operands = Sequence[Operand]
+Lowerer = Callable[["Lowering", Any, Operands], Operands]
+_LOWERERS: dict[str, Lowerer] = {}
+_TOKEN = np.dtype(bool)
+
+
+def lowers(*names: str) -> Callable[[Function], Function]:
+    def register(lowerer: Function) -> Function:
+        _LOWERERS.update(dict.fromkeys(names, lowerer))
+        return lowerer
+
+    return register
+
+
+class Lowering(Builder):
+    """A builder that reads jaxprs."""
+
+    def __init__(self, origin: Origin, explicit_axes: frozenset[str], all_axes: Sequence[str]) -> None:
+        super().__init__(origin)
+        self.explicit_axes, self.all_axes = explicit_axes, frozenset(all_axes)
+        self.depends_on_sizes = False
+        self._expanded: dict[object, Any] = {}
+
+    def inline(
+        self, jaxpr: Any, operands: Operands, consts: Sequence[Any] = (), is_ours: bool = False
+    ) -> Operands:
+        """Lowers a jaxpr, closed or not. One that `is_ours` keeps the current source line."""
+        consts, jaxpr = consts or getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        env: dict[Any, Operand] = dict(zip(jaxpr.invars, operands, strict=True))
+        env.update((var, self.literal(const, type_of(var))) for var, const in zip(jaxpr.constvars, consts))
+
+        def read(atoms: Sequence[Any]) -> Operands:
+            return [self.literal(a.val, type_of(a)) if type(a) is Literal else env[a] for a in atoms]
+
+        caller = self.origin
+        for equation in jaxpr.eqns:
+            if not is_ours:
+                self.origin = Origin(equation, caller)
+            results = _LOWERERS.get(equation.primitive.name, plain)(self, equation, read(equation.invars))
+            if self.explicit_axes and not is_ours:
+                self._pin_typed_layouts(equation, results)
+            env.update(zip(equation.outvars, results))
+        self.origin = caller
+        return read(jaxpr.outvars)
+
+    def expand(self, function: Callable[..., Any], operands: Operands, **static: Any) -> Operands:
+        """Lowers `function(*operands, **static)`, which is written in JAX."""
+        types = tuple(map(self.type_of, operands))
+        key = function, types, repr(static)
+        if key not in self._expanded:
+            abstract = [jax.ShapeDtypeStruct(*kind) for kind in types]
+            self._expanded[key] = jax.make_jaxpr(lambda *arrays: function(*arrays, **static))(*abstract)
+        return self.inline(self._expanded[key], operands, is_ours=True)
+
+    def unary(self, primitive: Any, operand: Operand, shape: Shape, /, **params: Any) -> Operand:
+        result = Type(shape, self.type_of(operand).dtype)
+        return self.apply(self.op(primitive.name, [operand], [result], params, primitive), [operand])[0]
+
+    def reshape(self, operand: Operand, shape: Shape) -> Operand:
+        return operand if self.type_of(operand).shape == shape else self.unary(lax.reshape_p, operand, shape)
+
+    def broadcast(self, operand: Operand, shape: Shape, dims: Sequence[int]) -> Operand:
+        """HLO's broadcast only adds dimensions, so those that stretch are reshaped away first."""
+        source = self.type_of(operand).shape
+        if math.prod(source) == math.prod(shape) and (shape == source or 0 not in shape):
+            return self.reshape(operand, shape)
+        kept = tuple(dim for dim, size in zip(dims, source) if size == shape[dim])
+        operand = self.reshape(operand, tuple(shape[dim] for dim in kept))
+        return self.unary(lax.broadcast_in_dim_p, operand, shape, broadcast_dimensions=kept)
+
+    def _pin_typed_layouts(self, equation: Any, results: Operands) -> None:
+        """On Explicit axes, JAX constrains every result to the layout in its type."""
+        for var, result in zip(equation.outvars, results):
+            sharding = getattr(var.aval, "sharding", None)
+            if (
+                isinstance(result, int)
+                and result in self.producers
+                and sharding
+                and sharding.mesh.explicit_axes
+            ):
+                pin = pin_of(sharding.spec, var.aval.shape)
+                some_are_auto = len(sharding.mesh.auto_axes) > 0
+                unset = frozenset(dim for dim, axes in enumerate(pin.dims) if some_are_auto and not axes)
+                self.pins.setdefault(result, pin._replace(open=unset))
+
+
+def type_of(atom: Any) -> Type:
+    aval = atom.aval
+    return Type(aval.shape, aval.dtype) if hasattr(aval, "dtype") else Type((), _TOKEN)
+
+
+def pin_of(spec: PartitionSpec, shape: Shape) -> Pin:
+    entries = spec.partitions
+    unconstrained = frozenset(
+        dim for dim, entry in enumerate(entries) if entry is PartitionSpec.UNCONSTRAINED
+    )
+    known = PartitionSpec(*(None if dim in unconstrained else entry for dim, entry in enumerate(entries)))
+    return Pin(read_layout(known, shape), unconstrained)
+
+
+def pin_of_sharding(sharding: Any, shape: Shape) -> Pin | None:
+    return pin_of(sharding.spec, shape) if isinstance(sharding, NamedSharding) else None
+
+
+def plain(low: Lowering, equation: Any, operands: Operands, **extra: Any) -> Operands:
+    name = equation.primitive.name
+    if expansion := expansion_of(name, equation.params):
+        return low.expand(expansion, operands, **equation.params)
+    params = equation.params | extra if extra else equation.params
+    op = low.op(name, operands, [type_of(var) for var in equation.outvars], params, equation.primitive)
+    if not equation.effects or op.family.name == "COLLECTIVE":
+        return low.apply(op, operands)
+    low.effects.append(node := low.add_node(op, operands))
+    return node.outputs
+
+
+@lowers(*ELEMENTWISE)
+def _elementwise(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    result = type_of(equation.outvars[0])
+    if equation.primitive is lax.convert_element_type_p and low.type_of(operands[0]) == result:
+        return operands
+    operands = [
+        operand if low.type_of(operand).shape in ((), result.shape)
+        else low.broadcast(operand, result.shape, range(len(result.shape)))
+        for operand in operands
+    ]  # fmt: skip
+    return plain(low, equation, operands)
+
+
+@lowers(
+    *("stop_gradient", "copy", "name", "device_put", "layout_constraint", "random_clone", "stage"),
+    *("pvary", "preduced", "reduced_vary_cast", "reduced_vary_cast_p", "vary_unreduced_cast"),
+    *("vary_unreduced_cast_p", "xla_metadata_value", "with_memory_space_constraint"),
+)
+def _identity(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    return operands
+
+
+@lowers("iota", "empty", "empty2")
+def _made_from_nothing(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    result = type_of(equation.outvars[0])
+    op = low.op(equation.primitive.name, [], [result], equation.params, equation.primitive)
+    return [low.constant(op, (), is_uniform=op.name != "iota")]
+
+
+@lowers("broadcast_in_dim")
+def _broadcast(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    return [
+        low.broadcast(operands[0], equation.outvars[0].aval.shape, equation.params["broadcast_dimensions"])
+    ]
+
+
+@lowers("reshape", "squeeze")
+def _reshape(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    (operand,) = operands
+    if equation.primitive is lax.reshape_p and (order := equation.params["dimensions"]):
+        (operand,) = low.expand(lax.transpose, operands, permutation=order)
+    return [low.reshape(operand, equation.outvars[0].aval.shape)]
+
+
+@lowers("sharding_constraint", "reshard")
+def _constraint(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    sharding = equation.params.get("sharding") or equation.params["dst_sharding"]
+    pin = pin_of_sharding(sharding, equation.outvars[0].aval.shape)
+    return [low.constrain(operands[0], pin)] if pin else operands
+
+
+@lowers("optimization_barrier")
+def barrier(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    return [low.hand_over("optimization_barrier", x, primitive=lax.optimization_barrier_p) for x in operands]
+
+
+@lowers("dynamic_update_slice")
+def _dynamic_update(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    known = [start.literal if isinstance(start, Constant) else None for start in operands[2:]]
+    return plain(
+        low, equation, operands, starts=tuple(None if start is None else int(start) for start in known)
+    )
+
+
+@lowers("concatenate")
+def _concatenate(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    if len(operands) == 1:
+        return operands
+    dim, result = equation.params["dimension"], type_of(equation.outvars[0])
+    producers = [low.producers.get(operand) if isinstance(operand, int) else None for operand in operands]
+    cuts = [node for node in producers if node and node.op.name == "slice"]
+    sources = {node.inputs[0] if node in cuts else operand for node, operand in zip(producers, operands)}  # type: ignore[union-attr]
+    if len(cuts) == len(operands) == 2 and len(sources) == 1 and cuts[0].op.operands[0] == result:
+        tail, head = (node.op.params for node in cuts)
+        if head["start_indices"][dim] == 0 and head["limit_indices"][dim] == tail["start_indices"][dim]:
+            params = {"dimension": dim, "shift": result.shape[dim] - tail["start_indices"][dim]}
+            return low.apply(low.op("roll", cuts[0].inputs, [result], params), cuts[0].inputs)
+    return plain(
+        low, equation, operands, of_slices=len(cuts) == len(operands) or len(cuts) >= len(sources) == 1
+    )

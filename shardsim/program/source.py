@@ -1,0 +1,98 @@
+"""The line of the user's code that an op came from."""
+
+import functools
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import jax
+
+_INTERNAL = (str(Path(jax.__file__).parent) + os.sep, str(Path(__file__).parents[1]) + os.sep, "<frozen")
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# Frames beyond these belong to whoever first traced a cached function, not to this call of it.
+_TRACING_STARTS = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic", "trace_to_jaxpr_nocache")
+
+
+class Source(str):
+    """Reads as `train.py:12`, and has the full `.file`, the `.line` and the `.function`."""
+
+    file: str
+    line: int
+    function: str
+
+    def __new__(cls, file: str = "", line: int = 0, function: str = "") -> "Source":
+        self = super().__new__(cls, f"{os.path.basename(file)}:{line}" if file else "")
+        self.file, self.line, self.function = file, line, function
+        return self
+
+    def __getnewargs__(self) -> tuple[str, int, str]:  # type: ignore[override]
+        return self.file, self.line, self.function
+
+    @staticmethod
+    def of(function: Any) -> "Source":
+        """Where a function is defined."""
+        while inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None):
+            function = inner
+        code = getattr(function, "__code__", None)
+        return Source(code.co_filename, code.co_firstlineno, code.co_name) if code else Source()
+
+    @staticmethod
+    def of_caller() -> "Source":
+        """The line outside shardsim that is running now."""
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        frame = next(frame for frame in frames if not frame.f_code.co_filename.startswith(_INTERNAL))
+        return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+class Origin:
+    """An equation and the calls around it. Reading its traceback is slow, so that waits until asked."""
+
+    __slots__ = ("_source", "caller", "equation")
+
+    def __init__(self, equation: Any, caller: "Origin | None", source: Source | None = None) -> None:
+        self.equation, self.caller, self._source = equation, caller, source
+
+    def chain(self) -> Iterator["Origin"]:
+        origin: Origin | None = self
+        while origin is not None and origin.equation is not None:
+            yield origin
+            origin = origin.caller
+
+    @property
+    def source(self) -> Source:
+        """The innermost line that is the user's own; failing that, a library's; else the function's."""
+        if self._source is None:
+            in_library = None
+            for code, offset in (frame for origin in self.chain() for frame in origin._frames()):
+                if not code.co_filename.startswith(_INSTALLED):
+                    self._source = _source_at(code, offset)
+                    return self._source
+                in_library = in_library or _source_at(code, offset)
+            self._source = in_library or (self.caller.source if self.caller else Source())
+        return self._source
+
+    @source.setter
+    def source(self, source: Source) -> None:
+        self._source = source
+
+    @property
+    def is_backward(self) -> bool:
+        return any("transpose(" in str(origin.equation.source_info.name_stack) for origin in self.chain())
+
+    def _frames(self) -> Iterator[tuple[CodeType, int]]:
+        stack = self.equation.source_info.traceback
+        for code, offset in zip(*stack.raw_frames()) if stack else ():
+            if not code.co_filename.startswith(_INTERNAL):
+                yield code, offset
+            elif code.co_name in _TRACING_STARTS:
+                return
+
+
+@functools.lru_cache(maxsize=4096)
+def _source_at(code: CodeType, offset: int) -> Source:
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return Source(code.co_filename, line or code.co_firstlineno, code.co_name)

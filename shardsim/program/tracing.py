@@ -1,0 +1,164 @@
+"""Traces a JAX function into a `Program`, with no devices and no compile."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import partial_eval
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from shardsim.errors import ShardingError, ShardsimError
+from shardsim.layout.mesh import Mesh, MeshLike
+from shardsim.program import calls, control  # noqa: F401  (they register their lowerings)
+from shardsim.program.graph import Argument, Pin, Program, Traced
+from shardsim.program.lowering import Lowering, pin_of_sharding, type_of
+from shardsim.program.source import Origin, Source
+
+
+def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
+    """Traces `fn(*args)` once, for `predict` to lay out on any mesh with the same axis names.
+
+    `args` are pytrees of arrays or `ShapeDtypeStruct`s. Their other leaves, such as the functions
+    in an Equinox module, are passed through as they are.
+    """
+    if not callable(fn):
+        raise ShardsimError(f"{fn!r} is not a function. Pass the function itself, then its arguments.")
+    args = jax.tree.map(lambda leaf: _abstract(leaf) if is_array(leaf) else leaf, args)
+    paths, arrays = array_leaves(fn, args)
+    mesh = _typed_like(Mesh.of(mesh), arrays)
+    with _under(mesh):
+        typed = [_as_traced(array, mesh) for array in arrays]
+        closed, shapes = jax.make_jaxpr(_on_arrays(fn, args), return_shape=True)(*typed)
+    consts, jaxpr = list(closed.consts), closed.jaxpr
+    in_pins = [pin_of_sharding(array.sharding, array.shape) for array in arrays]
+    out_pins: list[Pin | None] = [None] * len(jaxpr.outvars)
+    donated: Sequence[bool] = [False] * len(arrays)
+    if (own := _own_jit(fn, jaxpr)) is not None:
+        in_pins = [new or old for new, old in zip(_pins(own["in_shardings"], jaxpr.invars), in_pins)]
+        out_pins, donated = _pins(own["out_shardings"], jaxpr.outvars), own["donated_invars"]
+        consts, jaxpr = list(own["jaxpr"].consts), own["jaxpr"].jaxpr
+    jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+
+    low = Lowering(Origin(None, None, Source.of(fn)), mesh.explicit, mesh.axis_names)
+    parameters = [low.new_value(type_of(var)) for var in jaxpr.invars]
+    with _under(None):
+        program = low.finish(parameters, low.inline(jaxpr, parameters, consts))
+    program.arguments = list(map(Argument, parameters, paths, in_pins, donated))
+    program.name, program.x64 = (
+        getattr(fn, "__name__", None) or Source.of(fn).function,
+        jax.config.jax_enable_x64,
+    )
+    depends_on_sizes = low.depends_on_sizes or bool(mesh.explicit)
+    program.traced = Traced(
+        fn, args, mesh, jaxpr, consts, jax.tree.structure(shapes), out_pins, depends_on_sizes
+    )
+    return program
+
+
+def for_mesh(program: Program, mesh: Mesh) -> Program:
+    """`program`, traced again if it has the axis sizes of another mesh baked in."""
+    traced = program.traced
+    if traced is None:
+        return program
+    if set(traced.mesh.axis_names) != set(mesh.axis_names):
+        raise ShardingError(
+            f"This program was traced for axes {traced.mesh.axis_names}, and mesh {mesh} has others. "
+            "Keep the names (an axis may have size 1), or trace again."
+        )
+    if traced.depends_on_sizes and traced.mesh.axes != mesh.axes:
+        with jax.enable_x64(program.x64):
+            return trace(
+                traced.function, *traced.args, mesh=Mesh(mesh.shape, explicit=[*traced.mesh.explicit])
+            )
+    return program
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(
+        leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | int | float | complex
+    )
+
+
+def path_name(path: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except ValueError:  # some built-in callables have no signature
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [*names, *(f"arg{index}" for index in range(len(names), count))][:count]
+
+
+def array_leaves(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[list[str], list[Any]]:
+    """The arrays among the arguments, and their paths: `params/blocks/0/q`."""
+    found = [
+        (f"{name}/{path_name(path)}".rstrip("/"), leaf)
+        for name, arg in zip(argument_names(fn, len(args)), args)
+        for path, leaf in jax.tree.leaves_with_path(arg)
+        if is_array(leaf)
+    ]
+    return [path for path, _ in found], [leaf for _, leaf in found]
+
+
+def _on_arrays(fn: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any]:
+    leaves, tree = jax.tree.flatten(args)
+
+    def call(*arrays: Any) -> Any:
+        remaining = iter(arrays)
+        return fn(*tree.unflatten([next(remaining) if is_array(leaf) else leaf for leaf in leaves]))
+
+    return call
+
+
+def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    aval, sharding = jax.typeof(leaf), getattr(leaf, "sharding", None)
+    named = sharding if isinstance(sharding, NamedSharding) else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=named, weak_type=aval.weak_type)
+
+
+def _typed_like(mesh: Mesh, arrays: Sequence[Any]) -> Mesh:
+    """Axes are Explicit if the mesh says so, or if the arguments' own shardings do."""
+    meshes = {array.sharding.mesh for array in arrays if isinstance(array.sharding, NamedSharding)}
+    explicit = mesh.explicit.union(*(theirs.explicit_axes for theirs in meshes)) & set(mesh.axis_names)
+    return mesh if explicit == mesh.explicit else Mesh(mesh.shape, explicit=[*explicit])
+
+
+def _as_traced(array: jax.ShapeDtypeStruct, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """Only Explicit axes show in types, so other shardings must not tie the trace to their mesh."""
+    sharding = None
+    if mesh.explicit:
+        spec = array.sharding.spec if isinstance(array.sharding, NamedSharding) else PartitionSpec()
+        sharding = NamedSharding(mesh.abstract(), spec)
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=array.weak_type)
+
+
+@contextlib.contextmanager
+def _under(mesh: Mesh | None) -> Iterator[None]:
+    # JAX refuses to swap the user's own mesh for one of another size, except by way of none.
+    empty = AbstractMesh((), ())
+    with (
+        jax.sharding.use_abstract_mesh(empty),
+        jax.sharding.use_abstract_mesh(mesh.abstract() if mesh else empty),
+    ):
+        yield
+
+
+def _own_jit(fn: Callable[..., Any], jaxpr: Any) -> Any:
+    """The parameters of `jax.jit`, if `fn` is a jitted function."""
+    if not isinstance(fn, jax.stages.Wrapped) or len(jaxpr.eqns) != 1:
+        return None
+    (equation,) = jaxpr.eqns
+    is_whole = (list(equation.invars), list(equation.outvars)) == (list(jaxpr.invars), list(jaxpr.outvars))
+    return equation.params if equation.primitive.name == "jit" and is_whole else None
+
+
+def _pins(shardings: Sequence[Any], atoms: Sequence[Any]) -> list[Pin | None]:
+    return [pin_of_sharding(sharding, type_of(atom).shape) for sharding, atom in zip(shardings, atoms)]
