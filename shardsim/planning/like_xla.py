@@ -1,0 +1,104 @@
+"""The `xla` policy: propagates layouts, then partitions each distinct question once."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from shardsim.layout.axes import Layout, nameable
+from shardsim.layout.mesh import Mesh
+from shardsim.planning.partitioning import Partition, partition
+from shardsim.planning.plan import Plan
+from shardsim.planning.propagation.rounds import propagate
+from shardsim.planning.resharding.held import Held
+from shardsim.program.graph import Node, Pin, Program, Value
+
+
+class _Kind(NamedTuple):
+    """Nodes that are partitioned alike whenever their layouts are alike."""
+
+    node: Node
+    is_uniform: tuple[bool, ...]
+
+
+def plan_like_xla(
+    program: Program,
+    mesh: Mesh,
+    in_pins: Sequence[Pin | None],
+    out_pins: Sequence[Pin | None],
+    cut_results: bool = True,
+) -> Plan:
+    """`cut_results` limits the outputs' layouts to those that `jit` can return."""
+    edges = [*program.body.parameters, *program.body.results]
+    given: Mapping[Value, Pin] = {value: pin for value, pin in zip(edges, [*in_pins, *out_pins]) if pin}
+    propagated = propagate(program, mesh, given)
+    layouts, numbers = _distinct([state.layout for state in propagated.states], propagated.final)
+    cuts: dict[tuple[object, int], int] = {}
+    for value in edges if cut_results else program.body.parameters:
+        if value not in given or given[value].open:
+            shape, number = program.types[value].shape, numbers[value]
+            if (shape, number) not in cuts:
+                cuts[shape, number] = _number(layouts, nameable(shape, layouts[number]))
+            numbers[value] = cuts[shape, number]
+
+    kinds, readers = _readers(program)
+    answers: list[dict[object, Partition]] = [{} for _ in kinds]
+    partitions = []
+    for kind, read in readers:
+        key = read(numbers)
+        found = answers[kind].get(key)
+        if found is None:
+            found = answers[kind][key] = _partition(
+                kinds[kind], mesh, [layouts[number] for number in key[1:]]
+            )
+        partitions.append(found)
+    return Plan(program, mesh, layouts, numbers, partitions, propagated=propagated)
+
+
+def _number(layouts: list[Layout], layout: Layout) -> int:
+    if layout not in layouts:
+        layouts.append(layout)
+    return layouts.index(layout)
+
+
+def _distinct(by_state: Sequence[Layout], states: Sequence[int]) -> tuple[list[Layout], list[int]]:
+    """Open and closed states of one layout need not be told apart any more."""
+    layouts: list[Layout] = []
+    renumbered = [_number(layouts, layout) for layout in by_state]
+    return layouts, [renumbered[state] for state in states]
+
+
+def _partition(kind: _Kind, mesh: Mesh, layouts: Sequence[Layout]) -> Partition:
+    op, taken = kind.node.op, kind.node.manual
+    devices = (
+        tuple(axis for axis in mesh.spanning_axes if axis.name not in taken) if taken else mesh.spanning_axes
+    )
+    manual = tuple(axis for axis in mesh.axes if axis.name in taken)
+    tensors = [
+        Held(shape, layout, devices, dtype.itemsize, is_uniform, manual=manual)
+        for (shape, dtype), layout, is_uniform in zip((*op.operands, *op.results), layouts, kind.is_uniform)
+    ]
+    return partition(op, tensors[: len(op.operands)], tensors[len(op.operands) :])
+
+
+@Program.derives
+def _readers(program: Program) -> tuple[list[_Kind], list[tuple[int, Callable[..., tuple[int, ...]]]]]:
+    """For each node: its kind, and a function that picks its tensors' layouts out of all the slots'."""
+    uniform = {value for value, constant in program.constants.items() if constant.is_uniform}
+    uniform |= {
+        n.outputs[0] for n in program.nodes if n.op.name == "broadcast_in_dim" and not n.op.operands[0].shape
+    }
+    numbered: dict[object, int] = {}
+    kinds, readers = [], []
+    for node in program.nodes:
+        is_uniform = (*[value in uniform for value in node.inputs], *[False] * len(node.outputs))
+        kind = numbered.setdefault((node.op, node.manual, is_uniform), len(numbered))
+        if kind == len(kinds):
+            kinds.append(_Kind(node, is_uniform))
+        slots = [program.slots[value] for value in (*node.inputs, *node.outputs)]
+        # The first is repeated, since itemgetter gives a tuple only for two or more.
+        readers.append((kind, operator.itemgetter(slots[0], *slots) if slots else _nothing))
+    return kinds, readers
+
+
+def _nothing(numbers: Sequence[int]) -> tuple[int, ...]:
+    return ()

@@ -1,0 +1,101 @@
+"""What partitioning an op produces, and the registry of handlers that produce it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardsim.layout.axes import Axes, Layout, Shape, block_shape, joined, replicated
+from shardsim.planning.resharding.grouping import Grouping
+from shardsim.planning.resharding.held import Held
+from shardsim.rules.op import Family, Op
+from shardsim.rules.registry import Function
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """One op, as each device runs it: bring the inputs, work on blocks, deliver the results."""
+
+    inputs: Sequence[Held]
+    outputs: Sequence[Layout]
+    """As the work on blocks leaves them."""
+    results: Sequence[Held]
+    owed: Sequence[Axes] = ()
+    """For each output, the axes along which it is partial."""
+    blocks: Sequence[Shape] = ()
+    """The shapes of the output blocks, if their layouts do not say."""
+    doubt: str | None = None
+    given: Sequence[Layout] = ()
+    """The layouts that the inputs start from."""
+
+    def starting_from(self, given: Sequence[Layout]) -> "Partition":
+        return Partition(self.inputs, self.outputs, self.results, self.owed, self.blocks, self.doubt, given)
+
+    def owed_by(self, output: int) -> Axes:
+        return self.owed[output] if self.owed else ()
+
+
+Handler = Callable[[Op, Sequence[Held], Sequence[Held]], Partition]
+"""Takes the op, its operands as they are given, and its results as they are wanted."""
+_HANDLERS: dict[Family, Handler] = {}
+
+
+def handles(*families: Family) -> Callable[[Function], Function]:
+    def register(handler: Function) -> Function:
+        _HANDLERS.update(dict.fromkeys(families, handler))
+        return handler
+
+    return register
+
+
+def partition(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    return _handle(op, operands, wanted).starting_from([operand.layout for operand in operands])
+
+
+def _handle(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    is_split = any(any(tensor.layout) for tensor in (*operands, *wanted))
+    if op.family is Family.CONTROL or not (is_split or op.family is Family.COLLECTIVE):
+        return Partition(operands, [result.layout for result in wanted], wanted)
+    # There is nothing to gain by splitting an empty tensor, and every handler would have to mind it.
+    is_empty = any(0 in shape for shape in op.shapes)
+    return (on_every_device if is_empty else _HANDLERS[op.family])(op, operands, wanted)
+
+
+def computed_as(inputs: Sequence[Held], layouts: Sequence[Layout], wanted: Sequence[Held]) -> Partition:
+    """For work that leaves complete results in `layouts`."""
+    results = [result._replace(layout=layout).to(result.layout) for layout, result in zip(layouts, wanted)]
+    return Partition(inputs, layouts, results)
+
+
+@handles(Family.REPLICATED)
+def on_every_device(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    return computed_as([x.replicated() for x in operands], [replicated(len(y.shape)) for y in wanted], wanted)
+
+
+class Outcome(NamedTuple):
+    """A partition with one result, as handlers that recurse into groups of devices build it."""
+
+    inputs: Sequence[Held]
+    output: Layout
+    result: Held
+    owed: Axes = ()
+
+    @staticmethod
+    def local(inputs: Sequence[Held], layout: Layout, wanted: Held) -> "Outcome":
+        return Outcome(inputs, layout, wanted._replace(layout=layout))
+
+    def outside(self, grouping: Grouping, wanted: Held) -> "Outcome":
+        """This outcome of one group, seen from outside the groups."""
+        result = wanted._replace(layout=grouping.around(self.result.layout), hops=self.result.hops)
+        return Outcome(self.inputs, grouping.around(self.output), result, self.owed)
+
+    def reduced(self, groups: Sequence[Axes], reduction: str = "sum") -> "Outcome":
+        return self._replace(result=self.result.reduced(groups, reduction), owed=joined(self.owed, *groups))
+
+    def delivered(self, wanted: Held) -> "Outcome":
+        return self._replace(result=self.result.to(wanted.layout))
+
+    def output_block(self) -> Shape:
+        return block_shape(self.result.shape, self.output)
+
+    def as_partition(self, doubt: str | None = None) -> Partition:
+        return Partition(self.inputs, [self.output], [self.result], [self.owed], doubt=doubt)

@@ -1,0 +1,122 @@
+"""Ops whose partitioning follows from their rule: elementwise ops, reductions, and users' own."""
+
+from collections.abc import Sequence
+from math import prod
+
+from shardsim.layout.axes import Axes, count, joined, up_to, whole_on
+from shardsim.planning.partitioning.base import Outcome, Partition, computed_as, handles, on_every_device
+from shardsim.planning.propagation.projection import by_dimension, by_factor
+from shardsim.planning.resharding.held import Held
+from shardsim.planning.resharding.hops import Contest, Reshape, Send, Written
+from shardsim.rules.manual import COLLECTIVES
+from shardsim.rules.op import Family, Op
+from shardsim.rules.rule import Rule
+
+
+@handles(Family.ELEMENTWISE, Family.CONSTRAINT, Family.HANDOVER)
+def _elementwise(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    """If several operands agree with each other but not with the result, only the result moves."""
+    layout = wanted[0].layout
+    if len(operands) > 1 and all(x.shape and x.layout == operands[0].layout for x in operands):
+        layout = operands[0].layout
+    return computed_as([x.to(layout) if x.shape else x for x in operands], [layout] * len(wanted), wanted)
+
+
+@handles(Family.BY_RULE, Family.BROADCAST, Family.TRANSPOSE)
+def by_rule(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    """Factors take their axes from the results; those that no result has, from the operands."""
+    rule = op.rule
+    assert rule
+    chosen: dict[int, Axes] = {}
+    for tensor, dims in zip((*wanted, *operands), (*rule.results, *rule.operands)):
+        for factor, axes in by_factor(tensor.layout, dims, rule.sizes)[0].items():
+            if factor not in chosen:
+                chosen[factor] = () if factor in rule.whole else up_to(axes, joined(*chosen.values()))
+    return with_factors(rule, _expressible(rule, chosen), operands, wanted)
+
+
+def _expressible(rule: Rule, chosen: dict[int, Axes]) -> dict[int, Axes]:
+    """Drops the axes that some dimension made of several factors could not show."""
+    compound = [dim for dims in (*rule.operands, *rule.results) for dim in dims if len(dim) > 1]
+    for factors in compound * len(compound):
+        is_reached = True
+        for factor in factors:
+            is_last = factor == factors[-1] and not any(chosen[major] == () for major in factors[:-1])
+            if not is_reached or (rule.sizes[factor] % count(chosen[factor]) and not is_last):
+                chosen[factor] = ()
+            is_reached &= count(chosen[factor]) == rule.sizes[factor]
+    return chosen
+
+
+def with_factors(
+    rule: Rule, chosen: dict[int, Axes], operands: Sequence[Held], wanted: Sequence[Held]
+) -> Partition:
+    """The partition in which each factor is split by the `chosen` axes."""
+    inputs = [
+        x.to(by_dimension(chosen, dims, rule.sizes)).masked(
+            [dim for dim, factors in enumerate(dims) if factors[0] in rule.reduced], rule.reduction
+        )
+        for x, dims in zip(operands, rule.operands)
+    ]
+    outcomes = []
+    for result, dims in zip(wanted, rule.results):
+        owed = [chosen.get(f, ()) for f in sorted(rule.reduced) if not any(f in factors for factors in dims)]
+        local = Outcome.local(inputs, by_dimension(chosen, dims, rule.sizes), result)
+        outcomes.append(local.reduced(owed, rule.reduction).delivered(result))
+    return Partition(
+        inputs, [o.output for o in outcomes], [o.result for o in outcomes], [o.owed for o in outcomes]
+    )
+
+
+@handles(Family.REDUCE)
+def _reduce(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    """The operand never moves."""
+    assert op.rule
+    chosen = by_factor(operands[0].layout, op.rule.operands[0], op.rule.sizes)[0]
+    return with_factors(op.rule, chosen, operands, wanted)
+
+
+@handles(Family.ARG_REDUCE)
+def _arg_reduce(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    assert op.rule
+    (operand,), (result,), (dim,) = operands, wanted, op.params["axes"]
+    axes, layout = operand.layout[dim], (*operand.layout[:dim], *operand.layout[dim + 1 :])
+    found = result._replace(layout=layout)
+    if axes:
+        block = (*found.block[:dim], 1, *found.block[dim:])
+        sent = op.operands[0].dtype, op.results[0].dtype
+        found = found.then(Contest(dim, axes, block, op.rule.reduction, sent, True), Reshape(found.block))
+    return Partition([operand.masked([dim], op.rule.reduction)], [layout], [found.to(result.layout)], [axes])
+
+
+@handles(Family.TOP_K)
+def _top_k(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    """XLA splits only a matrix that has no replicas, and whose blocks are longer than k."""
+    assert op.rule
+    (operand,), (dim,) = operands, op.rule.whole
+    if op.name != "top_k" or len(operand.shape) != 2 or operand.spare or op.params["k"] >= operand.block[dim]:
+        return on_every_device(op, operands, wanted)
+    layout, axes = whole_on(operand.layout, [dim]), operand.layout[dim]
+    results = [result._replace(layout=layout) for result in wanted]
+    if axes:
+        results = [
+            found.then(Contest(dim, axes, found.block, "max", (kind.dtype,), keeps_index=bool(index)))
+            for index, (found, kind) in enumerate(zip(results, op.results))
+        ]
+    delivered = [found.to(result.layout) for found, result in zip(results, wanted)]
+    return Partition([operand.masked([dim], "max")], [layout] * 2, delivered, [axes] * 2)
+
+
+@handles(Family.COLLECTIVE)
+def _written_collective(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    inner = by_rule(op, operands, wanted) if op.rule else on_every_device(op, operands, wanted)
+    names, groups = op.params.get("axis_name") or op.params["axes"], op.params.get("axis_index_groups")
+    axes = tuple(
+        axis for axis in operands[0].manual if axis.name in (names if isinstance(names, tuple) else [names])
+    )
+    results = []
+    for operand, layout, result in zip(inner.inputs, inner.outputs, inner.results):
+        elements = max(prod(operand.block), prod(result._replace(layout=layout).block))
+        hop = Written(Send(COLLECTIVES[op.name], axes, elements), len(groups[0]) if groups else count(axes))
+        results.append(result._replace(hops=(hop, *result.hops), stops=()) if count(axes) > 1 else result)
+    return Partition(inner.inputs, inner.outputs, results)

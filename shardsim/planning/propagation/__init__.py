@@ -1,0 +1,1 @@
+"""Which layout each value gets, as Shardy decides it."""

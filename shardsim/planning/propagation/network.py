@@ -1,0 +1,135 @@
+"""A program as propagation walks it: links between layouts, worked out once for all meshes."""
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shardsim.planning.propagation.offers import Direction, Question
+from shardsim.program.graph import Node, Pin, Program, Value
+from shardsim.rules.op import Family
+from shardsim.rules.rule import Rule
+
+ROUNDS = 5
+NONE, FORWARD, BACKWARD, BOTH = Direction
+
+# For each round, the direction of the factors that pass through an op, then that of its others.
+_SILENT, _OPEN = (NONE, NONE), (BOTH, BOTH)
+_EARLY = (_OPEN,) * ROUNDS
+_LATE = (_SILENT, _SILENT, (BOTH, NONE), _OPEN, _OPEN)
+_DYNAMIC = ((FORWARD, FORWARD), (FORWARD, FORWARD), (BOTH, FORWARD), _OPEN, _OPEN)
+_SCHEDULES = {
+    **dict.fromkeys((Family.ELEMENTWISE, Family.CONSTRAINT, Family.RESHAPE, Family.TRANSPOSE), _EARLY),
+    **dict.fromkeys((Family.DYNAMIC_SLICE, Family.DYNAMIC_UPDATE), _DYNAMIC),
+    Family.BROADCAST: (_SILENT, _SILENT, (BACKWARD, NONE), (BACKWARD, BACKWARD), _OPEN),
+    Family.HANDOVER: _EARLY,
+}
+
+
+class Link(NamedTuple):
+    """An op's rule, or a handover's identity, between the layouts in `slots`."""
+
+    node: Node
+    slots: tuple[Value, ...]
+    read: Callable[[Sequence[int]], tuple[int, ...]]
+
+
+@dataclass(eq=False)
+class Network:
+    links: list[Link]
+    """In Shardy's order. Those beyond the length of `wakes` tie the results to the function's outputs."""
+    questions: list[Question]
+    asks: list[list[int]]
+    """For each round and link, its index in `questions`; -1 if it sits that round out."""
+    wakes: list[bytes]
+    """For each round, marks the links that ask something new in it."""
+    neighbours: list[list[int]]
+    """For each slot, its producer's link, then its users' from last to first."""
+    borrowed: dict[Value, Value]
+    """The constraint that also pins each unannotated value."""
+    ranks: list[int]
+
+
+@Program.derives
+def network_of(program: Program) -> Network:
+    slots, types = program.slots, program.types
+    nodes = [program.nodes[index] for index in program.post_order]
+    uses = Counter(value for node in nodes for value in node.inputs)
+    handovers: defaultdict[Value, list[Node]] = defaultdict(list)
+    for node in nodes:
+        if node.op.family is Family.HANDOVER:
+            handovers[slots[node.outputs[0]]].append(node)
+
+    questions: dict[Question, int] = {}
+    schedules: dict[Any, list[int]] = {}
+    links, asks = [], []
+    neighbours: list[list[int]] = [[] for _ in types]
+    producers: dict[Value, int] = {}
+    for node in sorted(nodes, key=lambda node: node.op.name == "output"):
+        op, inputs = node.op, node.inputs
+        if op.family is Family.HANDOVER:
+            group = handovers[slots[node.outputs[0]]]
+            inputs = tuple(source.inputs[0] for source in group) if node is group[-1] else ()
+        operands = [slots[value] for value in inputs if types[value].shape]
+        results = [slots[value] for value in node.outputs if types[value].shape]
+        if op.rule is None or not operands or not results:
+            continue
+        is_shared = op.family is not Family.HANDOVER and any(uses[v] > 1 and types[v].shape for v in inputs)
+        key = op, len(operands), is_shared
+        if key not in schedules:
+            schedules[key] = _schedule(op.rule, op.family, len(operands), is_shared, questions)
+        if op.name != "output":
+            producers.update(dict.fromkeys(results, len(links)))
+            for slot in operands:
+                neighbours[slot].append(len(links))
+        links.append(Link(node, (*operands, *results), operator.itemgetter(*operands, *results)))
+        asks.append(schedules[key])
+    for slot, link in producers.items():
+        neighbours[slot].append(link)
+    for around in neighbours:
+        around.reverse()
+
+    inner = sum(link.node.op.name != "output" for link in links)
+    by_round = [[asked[index] for asked in asks] for index in range(ROUNDS)]
+    wakes = [
+        bytes(map(operator.ne, now[:inner], before))
+        for now, before in zip(by_round, [[-1] * inner, *by_round])
+    ]
+    ranks = [len(kind.shape) for kind in types]
+    return Network(links, list(questions), by_round, wakes, neighbours, _borrowed(program), ranks)
+
+
+def _schedule(
+    rule: Rule, family: Family, operands: int, is_shared: bool, known: dict[Question, int]
+) -> list[int]:
+    tensors = rule.operands * operands if family is Family.HANDOVER else rule.operands
+    rule = rule._replace(operands=tuple(filter(None, tensors)), results=tuple(filter(None, rule.results)))
+    is_elementwise = family in (Family.ELEMENTWISE, Family.CONSTRAINT)
+    if is_elementwise or family is Family.HANDOVER:
+        rule = rule._replace(sizes=(1,) * len(rule.sizes))  # they cannot matter, so more ops ask alike
+    rounds = list(_SCHEDULES.get(family, _LATE))
+    if is_shared:  # the first round leaves out ops whose operands have other users
+        rounds[0] = _SILENT
+    if not (rule.reduced or rule.whole or rule.shifted):
+        rounds = [(passing, passing) for passing, _ in rounds]
+    asked = [Question(rule, is_elementwise, *directions) for directions in rounds]
+    return [-1 if question.passing is NONE else known.setdefault(question, len(known)) for question in asked]
+
+
+def _borrowed(program: Program) -> dict[Value, Value]:
+    """Shardy copies a closed constraint onto its input, unless another constraint on it disagrees."""
+    constraints: defaultdict[Value, dict[Pin, Value]] = defaultdict(dict)
+    for node in program.nodes:
+        if node.op.family is Family.CONSTRAINT:
+            constraints[node.inputs[0]][node.op.params["pin"]._replace(barred=frozenset())] = node.outputs[0]
+    carried = {program.slots[node.outputs[0]] for node in program.nodes if node.op.family is Family.HANDOVER}
+    return {
+        value: result
+        for value, pins in constraints.items()
+        for pin, result in pins.items()
+        if len(pins) == 1
+        and not pin.open
+        and value not in program.pins
+        and program.slots[value] not in carried
+    }

@@ -1,0 +1,129 @@
+"""Runs propagation over a whole program, in Shardy's order, which decides every conflict."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shardsim.errors import ShardingError
+from shardsim.layout.axes import Layout, effective, replicated
+from shardsim.layout.mesh import Mesh
+from shardsim.layout.tensor import resolve
+from shardsim.planning.propagation.network import ROUNDS, Network, network_of
+from shardsim.planning.propagation.offers import State, spread
+from shardsim.program.graph import Pin, Program, Value
+
+Change = tuple[int, Value, int]
+"""A link, the slot that it changed, and that slot's new state."""
+
+
+@dataclass(eq=False)
+class Propagated:
+    """States are numbered, since a program has many values but few distinct layouts."""
+
+    states: list[State]
+    initial: list[int]
+    final: list[int]
+    changes: list[Change]
+    pins: Mapping[Value, Pin]
+
+
+def propagate(program: Program, mesh: Mesh, given: Mapping[Value, Pin]) -> Propagated:
+    """`given` pins arguments and results; the program's constraints pin the rest."""
+    network = network_of(program)
+    pins = (
+        {value: program.pins[source] for value, source in network.borrowed.items()}
+        | program.pins
+        | dict(given)
+    )
+    walk = _Walk(network, max(network.ranks, default=0))
+    state = network.ranks.copy()  # the open, replicated state of rank r has number r
+    numbers: dict[Pin, int] = {}
+    for value, pin in pins.items():
+        if pin not in numbers:
+            numbers[pin] = walk.number(_pinned(pin, mesh, program, value))
+        state[program.slots[value]] = numbers[pin]
+    initial = state.copy()
+    for index in range(ROUNDS):
+        walk.run_round(index, state)
+    return Propagated(walk.states, initial, state, walk.changes, pins)
+
+
+def _pinned(pin: Pin, mesh: Mesh, program: Program, value: Value) -> State:
+    try:
+        layout = effective(resolve(pin.dims, mesh))
+    except ShardingError as error:
+        places = [f"argument {argument.path}" for argument in program.arguments if argument.value == value]
+        places += [
+            f"the {node.op.name} at {node.origin.source}" for node in program.nodes if value in node.outputs
+        ]
+        raise ShardingError(f"In the layout of {places[0] if places else 'a constant'}: {error}") from None
+    return State(layout, frozenset(range(len(layout))) - pin.open, tuple(map(mesh.axis, sorted(pin.barred))))
+
+
+class _Walk:
+    def __init__(self, network: Network, max_rank: int) -> None:
+        self.network = network
+        self.states = [State(replicated(rank)) for rank in range(max_rank + 1)]
+        self.numbers = {state: number for number, state in enumerate(self.states)}
+        self.answers: list[dict[tuple[int, ...], list[tuple[int, int]]]] = [{} for _ in network.questions]
+        self.changes: list[Change] = []
+        self.left_due = bytearray()
+
+    def number(self, state: State) -> int:
+        if state not in self.numbers:
+            self.numbers[state] = len(self.states)
+            self.states.append(state)
+        return self.numbers[state]
+
+    def answer(self, question: int, numbers: tuple[int, ...]) -> list[tuple[int, int]]:
+        """Which of the op's tensors change, and to which states."""
+        before = [self.states[number] for number in numbers]
+        after: list[Layout] = spread(self.network.questions[question], before)
+        changes = [
+            (position, self.number(State(layout, old.closed, old.barred)))
+            for position, (old, layout) in enumerate(zip(before, after))
+            if layout != old.layout
+        ]
+        self.answers[question][numbers] = changes
+        return changes
+
+    def run_round(self, index: int, state: list[int]) -> None:
+        """Shardy queues every op, and pushes those around a change on top of that queue.
+
+        Visiting an op for which nothing changed does nothing, so a cursor skips to the next that
+        is `due`. Only ops behind the cursor have left the queue and can be pushed.
+        """
+        network, answers, log = self.network, self.answers, self.changes.append
+        links, neighbours, asks = network.links, network.neighbours, network.asks[index]
+        wakes = network.wakes[index]
+        due = bytearray(map(max, wakes, self.left_due) if True in self.left_due else wakes)
+        stack: list[int] = []
+        cursor = -1
+
+        def visit(link: int) -> None:
+            _, slots, read = links[link]
+            numbers = read(state)
+            changes = answers[asks[link]].get(numbers)
+            if changes is None:
+                changes = self.answer(asks[link], numbers)
+            for position, number in changes:
+                slot = slots[position]
+                state[slot] = number
+                log((link, slot, number))
+                for other in neighbours[slot]:
+                    if not due[other] and asks[other] >= 0:
+                        due[other] = True
+                        if other <= cursor:
+                            stack.append(other)
+
+        outputs = range(len(due), len(links))
+        for link in outputs:
+            visit(link)
+        while (cursor := due.find(True, cursor + 1)) >= 0:
+            stack.append(cursor)
+            while stack:
+                link = stack.pop()
+                due[link] = False
+                visit(link)
+        for link in outputs:
+            visit(link)  # with the cursor back at -1, this only marks ops for the next round
+        self.left_due = due

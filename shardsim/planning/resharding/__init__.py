@@ -1,0 +1,1 @@
+"""How a tensor gets from one layout to another, as XLA's partitioner does it."""
