@@ -1,0 +1,186 @@
+"""Performs hops on blocks, inside `shard_map`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from shardsim.layout.axes import Axes, ceil_div, count
+from shardsim.layout.dtypes import is_key
+from shardsim.layout.mesh import Mesh
+from shardsim.planning.resharding import hops
+from shardsim.rules.op import identity_of
+
+_COMBINE = {
+    "prod": jnp.prod,
+    "and": jnp.bitwise_and.reduce,
+    "or": jnp.bitwise_or.reduce,
+    "xor": jnp.bitwise_xor.reduce,
+}
+
+
+class Mover:
+    """Collectives run over the whole mesh with explicit groups, so sub-axes need nothing special."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.names = mesh, mesh.axis_names
+        self.position = lax.axis_index(self.names)
+
+    def index(self, axes: Axes) -> Any:
+        return self.mesh.index_along(axes, self.position)
+
+    def over(self, axes: Axes) -> dict[str, Any]:
+        return {"axis_name": self.names, "axis_index_groups": self.mesh.groups(axes).tolist()}
+
+    def perform(self, hop: hops.Hop, x: Any) -> Any:
+        if isinstance(hop, hops.Contest):
+            return self.contest(hop, *x)
+        if not is_key(x.dtype):
+            return self.move(hop, x)
+        if isinstance(hop, hops.Reshape | hops.Fill):
+            return self.move(hop, x)
+        return jax.random.wrap_key_data(self.move(hop, jax.random.key_data(x)), impl=jax.random.key_impl(x))
+
+    def move(self, hop: hops.Hop, x: jax.Array) -> jax.Array:
+        match hop:
+            case hops.Reshape(shape):
+                return x.reshape(shape)
+            case hops.Fill(shape):
+                return jnp.broadcast_to(x[(0,) * x.ndim], shape) if x.size else jnp.zeros(shape, x.dtype)
+            case hops.Slice(dim, axes):
+                size = ceil_div(x.shape[dim], count(axes))
+                padded = resized(x, dim, size * count(axes))
+                return lax.dynamic_slice_in_dim(padded, self.index(axes) * size, size, dim)
+            case hops.Mask(dim, axes, length, reduction):
+                position = self.index(axes) * x.shape[dim] + lax.broadcasted_iota(jnp.int32, x.shape, dim)
+                return jnp.where(position < length, x, identity_of(reduction, x.dtype))
+            case hops.Gather():
+                return self.gather(hop, x)
+            case hops.Exchange():
+                return self.exchange(hop, x)
+            case hops.Permute(source, target):
+                pairs = zip(
+                    self.mesh.groups(source).ravel().tolist(), self.mesh.groups(target).ravel().tolist()
+                )
+                return lax.ppermute(x, self.names, list(pairs))
+            case hops.Reduce(axes, reduction):
+                return self.reduce(x, axes, reduction)
+            case hops.ReduceScatter(dim, axes):
+                return _summable(
+                    x, lambda x: lax.psum_scatter(x, scatter_dimension=dim, tiled=True, **self.over(axes))
+                )
+            case hops.Halo():
+                return self.halo(hop, x)
+        return x  # the op itself has performed a written collective
+
+    def gather(self, hop: hops.Gather, x: jax.Array) -> jax.Array:
+        if not hop.by_sum:
+            return resized(
+                lax.all_gather(x, axis=hop.dim, tiled=True, **self.over(hop.axes)), hop.dim, hop.length
+            )
+        local = jnp.arange(hop.length) - self.index(hop.axes) * x.shape[hop.dim]
+        return self.reduce(_taken(x, local, hop.dim, jnp.zeros((), x.dtype)), hop.axes, "sum")
+
+    def exchange(self, hop: hops.Exchange, x: jax.Array) -> jax.Array:
+        """Stacks the piece for each partner in front, swaps the stacks, and unstacks into the givers."""
+        sizes = [count(axes) for _, _, axes in hop.moves]
+        for stacked, ((_, taker, _), size) in enumerate(zip(hop.moves, sizes)):
+            at = stacked + taker
+            x = resized(x, at, hop.block[taker])
+            x = jnp.moveaxis(x.reshape(*x.shape[:at], size, -1, *x.shape[at + 1 :]), at, stacked)
+        flat = x.reshape(count(hop.axes), *x.shape[len(sizes) :])
+        x = lax.all_to_all(flat, split_axis=0, concat_axis=0, tiled=True, **self.over(hop.axes)).reshape(
+            x.shape
+        )
+        for stacked, (giver, _, _) in reversed(list(enumerate(hop.moves))):
+            at = stacked + giver
+            x = jnp.moveaxis(x, stacked, at)
+            x = resized(x.reshape(*x.shape[:at], -1, *x.shape[at + 2 :]), at, hop.result[giver])
+        return x
+
+    def reduce(self, x: jax.Array, axes: Axes, reduction: str) -> jax.Array:
+        over = self.over(axes)
+        if reduction == "sum":
+            return _summable(x, lambda x: lax.psum(x, **over))
+        if x.dtype == bool and reduction != "xor":
+            extreme = lax.pmax if reduction in ("max", "or") else lax.pmin
+            return extreme(x.astype(jnp.uint8), **over).astype(bool)
+        if reduction in _COMBINE or jnp.iscomplexobj(x):
+            # JAX has no such all-reduce.
+            return _COMBINE.get(reduction, getattr(jnp, reduction, None))(
+                lax.all_gather(x, **over), 0
+            ).astype(x.dtype)  # type: ignore[operator, misc]
+        extreme = lax.pmax if reduction == "max" else lax.pmin
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return extreme(x, **over)
+        # pmax drops NaN. As integers in the same order, with NaN at the winning end, it survives.
+        wide = x if x.dtype.itemsize > 1 else x.astype(jnp.float16)
+        bits = lax.bitcast_convert_type(wide, np.dtype(f"i{wide.dtype.itemsize}"))
+        ordered = jnp.where(
+            jnp.isnan(x), identity_of("min" if reduction == "max" else "max", bits.dtype), _flip(bits)
+        )
+        return lax.bitcast_convert_type(_flip(extreme(ordered, **over)), wide.dtype).astype(x.dtype)
+
+    def contest(self, hop: hops.Contest, values: jax.Array, indices: jax.Array) -> jax.Array:
+        """Candidates arrive in order of position, so ties go to the lowest index, as on one device."""
+        kept = values.shape[hop.dim]
+        values, indices = (
+            lax.all_gather(x, axis=hop.dim, tiled=True, **self.over(hop.axes)) for x in (values, indices)
+        )
+        if len(hop.sent) == 1:
+            winners = lax.top_k(values, kept, axis=hop.dim)[1]
+        else:
+            winners = (jnp.argmax if hop.reduction == "max" else jnp.argmin)(values, hop.dim, keepdims=True)
+        return jnp.take_along_axis(indices if hop.keeps_index else values, winners, hop.dim)
+
+    def halo(self, hop: hops.Halo, x: jax.Array) -> jax.Array:
+        view, size, piece = hop.view, x.shape[hop.dim], self.index(hop.axes)
+        dilated = view.start + piece * view.step + view.direction * jnp.arange(view.width)
+        wanted = dilated % hop.length if view.is_cyclic else dilated // view.dilation
+        wanted = jnp.where((dilated % view.dilation == 0) & (wanted >= 0) & (wanted < hop.length), wanted, -1)
+        seen = _taken(
+            x, wanted - (0 if hop.is_whole else piece * size), hop.dim, identity_of(hop.padding, x.dtype)
+        )
+        pieces, groups = count(hop.axes), self.mesh.groups(hop.axes)
+        for turn in hop.rounds:
+            shifted = ((i + (turn.distance or 0), i) for i in range(pieces))
+            pairs = np.array(turn.pairs or [pair for pair in shifted if 0 <= pair[0] < pieces])
+            part = lax.slice_in_dim(x, turn.start, turn.stop, axis=hop.dim)
+            received = lax.ppermute(
+                part, self.names, list(map(tuple, groups[:, pairs].reshape(-1, 2).tolist()))
+            )
+            starts = np.full(pieces, hop.length)
+            starts[pairs[:, 1]] = pairs[:, 0] * size + turn.start
+            seen = _taken(received, wanted - jnp.asarray(starts)[piece], hop.dim, seen)
+        return seen
+
+
+def resized(x: jax.Array, dim: int, size: int) -> jax.Array:
+    """`x`, cut or padded with zeros at the end of `dim`."""
+    if x.shape[dim] == size:
+        return x
+    return lax.pad(
+        x, jnp.zeros((), x.dtype), [(0, size - x.shape[dim] if d == dim else 0, 0) for d in range(x.ndim)]
+    )
+
+
+def _taken(x: jax.Array, positions: jax.Array, dim: int, otherwise: jax.Array) -> jax.Array:
+    """The elements at `positions` along `dim`, and `otherwise` where those lie outside `x`."""
+    is_inside = (positions >= 0) & (positions < x.shape[dim])
+    return jnp.where(
+        jnp.expand_dims(is_inside, range(1, x.ndim - dim)),
+        jnp.take(x, positions, dim, mode="clip"),
+        otherwise,
+    )
+
+
+def _summable(x: jax.Array, add_up: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    return add_up(x.astype(jnp.int32)).astype(bool) if x.dtype == bool else add_up(x)
+
+
+def _flip(bits: jax.Array) -> jax.Array:
+    """Maps a float's bits to an integer that sorts as the float does, and back."""
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)

@@ -1,0 +1,202 @@
+"""`run` and `blocks`: a step or a plan, jitted under `shard_map` on the mesh's devices."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from shardsim.errors import ShapeError, ShardsimError, unknown
+from shardsim.layout.axes import effective
+from shardsim.layout.dtypes import is_key
+from shardsim.layout.tensor import Tensor
+from shardsim.planning.infer import OpStep
+from shardsim.planning.plan import Plan, PlanStep
+from shardsim.planning.resharding.routes import route
+from shardsim.planning.step import Step
+from shardsim.program.tracing import is_array
+from shardsim.runtime import arrays
+from shardsim.runtime.devices import Placement, devices_for
+from shardsim.runtime.executor import Executor, Tap
+
+STAGES = ("given", "inputs", "outputs", "results")
+_MOST_KEPT = 32
+"""An executable holds megabytes, so a long sweep must not keep them all."""
+_RUNNERS: "weakref.WeakKeyDictionary[Plan, Runner]" = weakref.WeakKeyDictionary()
+
+
+class Runner:
+    """A plan as one function of padded global arrays."""
+
+    def __init__(self, plan: Plan, placement: Placement, tap: Tap | None = None) -> None:
+        self.plan, self.placement, self.tap = weakref.proxy(plan), placement, tap
+        self.x64 = plan.program.x64
+        self.feeds = [arrays.at_edge(plan.tensor(value)) for value in plan.program.body.parameters]
+        self.results = list(map(arrays.at_edge, plan.results))
+        self.shardings = [NamedSharding(placement.mesh, feed.spec) for feed in self.feeds]
+        self.function: Callable[..., Any] = jax.shard_map(
+            self._on_blocks,
+            mesh=placement.mesh,
+            in_specs=tuple(feed.spec for feed in self.feeds),
+            out_specs=[result.spec for result in self.results],
+            check_vma=False,
+        )
+        self.jitted = jax.jit(self.function)
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        with jax.enable_x64(self.x64), jax.set_mesh(self.placement.mesh):
+            yield
+
+    def place(self, values: Sequence[Any]) -> list[jax.Array]:
+        plan, leaves = (
+            self.plan,
+            [leaf for leaf in jax.tree.leaves(tuple(values)) if is_array(leaf) or self.plan.graph],
+        )
+        if len(leaves) != len(self.feeds):
+            raise ShapeError(
+                f"This takes {len(self.feeds)} arrays, not {len(leaves)}. Pass one for each input, in order."
+            )
+        with jax.enable_x64(self.x64):
+            return [
+                arrays.placed(
+                    arrays.require_fit(argument.path, leaf, feed, like_jit=not plan.graph), feed, sharding
+                )
+                for argument, leaf, feed, sharding in zip(
+                    plan.program.arguments, leaves, self.feeds, self.shardings
+                )
+            ]
+
+    def padded_results(self, values: Sequence[Any]) -> list[jax.Array]:
+        placed = self.place(values)
+        with self.context():
+            results = self.jitted(*placed)
+        # CPU collectives deadlock when many runs are queued.
+        return jax.block_until_ready(results) if self.placement.is_cpu else results
+
+    def __call__(self, values: Sequence[Any]) -> list[jax.Array]:
+        results = self.padded_results(values)
+        if all(array.shape == tensor.shape for array, tensor in zip(results, self.results)):
+            return results
+        with self.context():
+            return [
+                jax.block_until_ready(arrays.trimmed(*pair, self.placement.mesh))
+                for pair in zip(results, self.results)
+            ]
+
+    def _on_blocks(self, *blocks: jax.Array) -> list[jax.Array]:
+        executor = Executor(self.plan, self.tap)
+
+        def moved(block: Any, source: Tensor, target: Tensor) -> Any:
+            hops = route(
+                source.shape, effective(source.layout), effective(target.layout), self.plan.mesh.spanning_axes
+            )
+            return functools.reduce(lambda x, hop: executor.mover.perform(hop, x), hops, block)
+
+        arguments = [
+            moved(
+                jax.random.wrap_key_data(block, dtype=feed.dtype) if is_key(feed.dtype) else block,
+                feed,
+                self.plan.tensor(value),
+            )
+            for block, feed, value in zip(blocks, self.feeds, self.plan.program.body.parameters)
+        ]
+        return list(map(moved, executor(*arguments), self.plan.results, self.results))
+
+
+def run(step_or_plan: OpStep | Plan, *arrays: Any) -> Any:
+    """Runs the local work and the collectives that were planned, on the mesh's devices.
+
+    Takes global arrays. Returns a tuple of `jax.Array`s for a step or a graph, and the function's
+    own pytree for a traced plan.
+    """
+    plan = plan_of(step_or_plan)
+    runner = _RUNNERS.get(plan)
+    if runner is None:
+        if len(_RUNNERS) >= _MOST_KEPT:
+            _RUNNERS.clear()
+        runner = _RUNNERS[plan] = Runner(plan, devices_for(plan.mesh))
+    return plan.out_tree.unflatten(runner(arrays))
+
+
+def plan_of(step_or_plan: Any) -> Plan:
+    if isinstance(step_or_plan, OpStep):
+        return step_or_plan.plan
+    if not isinstance(step_or_plan, Plan):
+        hint = "Pass its .plan, or see its values with ss.blocks." if isinstance(step_or_plan, Step) else ""
+        raise ShardsimError(
+            f"Expected what infer or predict returns, not a {type(step_or_plan).__name__}. {hint}".strip()
+        )
+    return step_or_plan
+
+
+def blocks(
+    step: Step, *arrays: Any, stage: str = "outputs", trip: int = -1
+) -> tuple[dict[int, np.ndarray], ...]:
+    """For each of a step's tensors at one `stage`, the block on each device, by process id.
+
+    The default stage shows partial results before their psum. Blocks keep their padding; see
+    `Tensor.index_ranges`. For a step of a plan, pass the whole plan's arguments; if the step is in
+    a loop, `trip` says which pass to show.
+    """
+    if stage not in STAGES:
+        raise ShardsimError(unknown("stage", stage, STAGES))
+    places = _places(step, stage)
+    seen = tapped(step.plan, arrays, {(node, at) for node, at, _ in places})
+    found = []
+    for node, at, position in places:
+        by_device = seen.get((node, at), {})
+        if not by_device or not all(-len(trips) <= trip < len(trips) for trips in by_device.values()):
+            raise ShardsimError(
+                f"With these arguments, {step.op} does not run {f'{trip + 1} times' if trip > 0 else 'at all'}."
+            )
+        found.append(
+            {
+                step.plan.mesh.process_ids[device]: by_device[device][trip][position]
+                for device in sorted(by_device)
+            }
+        )
+    return tuple(found)
+
+
+def _places(step: Step, stage: str) -> list[tuple[int, str, int]]:
+    """The node, stage and position at which each of the step's tensors can be seen."""
+    count = len(getattr(step, stage))
+    if isinstance(step, PlanStep):
+        return [(step.index, stage, position) for position in range(count)]
+    assert isinstance(step, OpStep)
+    nodes, body = step.plan.program.nodes, step.plan.program.body
+    if stage == "outputs":
+        return [(maker.index, stage, position) for maker, position in map(step.producer, range(count))]
+    values, side = (body.results, "outputs") if stage == "results" else (body.parameters, "inputs")
+    return [
+        next(
+            (i, stage, getattr(node, side).index(value))
+            for i, node in enumerate(nodes)
+            if value in getattr(node, side)
+        )
+        for value in values
+    ]
+
+
+def tapped(
+    plan: Plan, values: Sequence[Any], wanted: set[tuple[int, str]]
+) -> dict[tuple[int, str], dict[int, list[Any]]]:
+    """Runs a plan. For each wanted (node, stage), gives each device's blocks at each pass."""
+    seen: dict[tuple[int, str], dict[int, list[Any]]] = {}
+
+    def record(place: tuple[int, str], position: Any, found: Sequence[Any]) -> None:
+        seen.setdefault(place, {}).setdefault(int(position), []).append(jax.tree.map(np.array, found))
+
+    def tap(node: int, stage: str, found: Sequence[Any], position: Any) -> None:
+        if (node, stage) in wanted:
+            plain = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x.dtype) else x, list(found))
+            jax.debug.callback(functools.partial(record, (node, stage)), position, plain)
+
+    Runner(plan, devices_for(plan.mesh), tap).padded_results(values)
+    jax.effects_barrier()
+    return seen
