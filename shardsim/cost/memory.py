@@ -1,0 +1,188 @@
+"""Memory per device, by liveness."""
+
+import functools
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardsim.cost.buffers import copies_of
+from shardsim.cost.lifetimes import TICKS, lifetimes_of
+from shardsim.cost.roles import computed_values
+from shardsim.cost.sizes import local_bytes, once_per_plan
+from shardsim.layout.tensor import Tensor
+from shardsim.planning.plan import Plan
+from shardsim.planning.step import format_bytes
+from shardsim.program.graph import Argument, Program, Value
+from shardsim.program.source import Source
+
+PARTS = ("arguments", "outputs", "activations", "gathered weights", "communication", "constants")
+_POINTER_BYTES = 8
+
+
+class Buffer(NamedTuple):
+    bytes: int
+    part: str
+    """One of `PARTS`."""
+    name: str
+    """An argument's path, or the op that makes it."""
+    tensor: Tensor
+    source: Source
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._asdict() | {"tensor": str(self.tensor), "source": str(self.source)}
+
+
+class Memory:
+    """Bytes on one device. `parts` add up to `peak`."""
+
+    peak: int
+    arguments: int
+    """As in XLA's `memory_analysis`, without those that the function never reads."""
+    outputs: int
+    """As in `memory_analysis`, with a pointer to each if there are several."""
+    aliased: int
+    """Of the outputs, those written over donated arguments."""
+    timeline: np.ndarray
+    """The most that is live during each of `plan.program.nodes`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, program = plan, plan.program
+        sizes, lifetimes = local_bytes(plan), lifetimes_of(program)
+        results = list(program.body.results)
+        self._overwriting = _overwriting(plan)
+        self.arguments = int(sizes[[argument.value for argument in _read_arguments(program)]].sum())
+        self.outputs = int(sizes[results].sum()) + _POINTER_BYTES * len(results) * (len(results) > 1)
+        self.aliased = int(sizes[self._overwriting].sum())
+        self._constants = int(sizes[_stored_constants(program)].sum())
+
+        own = sizes[lifetimes.stored]
+        is_guest = (lifetimes.hosts != lifetimes.stored) & (own == sizes[lifetimes.hosts])
+        self._own = np.where(is_guest | np.isin(lifetimes.stored, self._overwriting), 0, own)
+        self._copies = copies_of(plan)
+        copied = np.array([copy[:3] for copy in self._copies], float).reshape(-1, 3)
+        starts = np.concatenate([lifetimes.starts, copied[:, 0]]).astype(int)
+        ends = np.concatenate([lifetimes.ends, copied[:, 1]]).astype(int)
+        held, ticks = np.concatenate([self._own, copied[:, 2]]), TICKS * max(len(program.nodes), 1)
+        changes = np.bincount(starts, held, ticks + 1) - np.bincount(ends + 1, held, ticks + 1)
+        pointers = self.outputs - sizes[results].sum()
+        live = np.cumsum(changes[:ticks]) + self.arguments + self._constants + pointers
+        self._tick = int(live.argmax())
+        self.peak, self.timeline = int(live[self._tick]), live.reshape(-1, TICKS).max(1)
+
+    @property
+    def temporaries(self) -> int:
+        """What the peak needs beyond the arguments and outputs."""
+        return max(self.peak - self.arguments - self.outputs + self.aliased, 0)
+
+    @property
+    def peak_source(self) -> Source:
+        """The line that is running at the peak."""
+        nodes = self._plan.program.nodes
+        return nodes[self._tick // TICKS].origin.source if nodes else Source()
+
+    @functools.cached_property
+    def by_argument(self) -> dict[str, int]:
+        """By path, such as `params/blocks/0/q`."""
+        sizes = local_bytes(self._plan)
+        return {argument.path: int(sizes[argument.value]) for argument in _read_arguments(self._plan.program)}
+
+    @functools.cached_property
+    def live(self) -> tuple[Buffer, ...]:
+        """Everything that is live at the peak, largest first."""
+        plan, program, tick = self._plan, self._plan.program, self._tick
+        lifetimes, computed = lifetimes_of(program), computed_values(program)
+        results = set(program.body.results)
+
+        def made(size: float, part: str, tensor: Tensor, index: int) -> Buffer:
+            node = program.nodes[index]
+            return Buffer(int(size), part, node.op.name, tensor, node.origin.source)
+
+        defined = Source.of(program.traced.function) if program.traced else Source()
+        found = [
+            Buffer(size, "arguments", path, plan.arguments[path], defined)
+            for path, size in self.by_argument.items()
+        ]
+        for value in _stored_constants(program):
+            tensor = plan.tensor(value)
+            found.append(Buffer(tensor.local_bytes, "constants", "constant", tensor, defined))
+        for row in np.flatnonzero((lifetimes.starts <= tick) & (tick <= lifetimes.ends) & (self._own > 0)):
+            value = int(lifetimes.stored[row])
+            part = "outputs" if value in results else "activations"
+            found.append(made(self._own[row], part, plan.tensor(value), lifetimes.makers[row]))
+        for copy in self._copies:
+            if copy.start <= tick <= copy.end:
+                part = "communication" if copy.value in computed else "gathered weights"
+                found.append(made(copy.bytes, part, plan.tensor(copy.value, copy.layout), copy.node))
+        return tuple(sorted(found, key=lambda buffer: -buffer.bytes))
+
+    @functools.cached_property
+    def parts(self) -> dict[str, int]:
+        """The peak, by what it holds. An output that is not yet made, or is aliased, takes no room."""
+        parts = dict.fromkeys(PARTS, 0)
+        for buffer in self.live:
+            parts[buffer.part] += buffer.bytes
+        parts["outputs"] += self.peak - sum(parts.values())  # the pointers
+        return parts
+
+    @property
+    def activations(self) -> int:
+        return self.parts["activations"]
+
+    @property
+    def gathered_weights(self) -> int:
+        return self.parts["gathered weights"]
+
+    def largest(self, count: int = 10) -> tuple[Buffer, ...]:
+        return self.live[:count]
+
+    def to_dict(self) -> dict[str, Any]:
+        totals = {name: getattr(self, name) for name in ("peak", "arguments", "outputs", "aliased")}
+        return totals | {
+            "peak_source": str(self.peak_source),
+            "parts": self.parts,
+            "by_argument": self.by_argument,
+            "largest": [buffer.to_dict() for buffer in self.largest()],
+        }
+
+    def __repr__(self) -> str:
+        parts = ", ".join(f"{format_bytes(size)} {part}" for part, size in self.parts.items() if size)
+        return f"<Memory: {format_bytes(self.peak)} per device at the peak: {parts}>"
+
+
+@once_per_plan
+def memory_of(plan: Plan) -> Memory:
+    return Memory(plan)
+
+
+def _overwriting(plan: Plan) -> list[Value]:
+    """The outputs that take over a donated argument's buffer, which needs blocks of the same size."""
+    program, sizes = plan.program, local_bytes(plan)
+    read = {argument.value for argument in _read_arguments(program)}
+    free: defaultdict[float, int] = defaultdict(int)
+    for argument, is_donated in zip(program.arguments, plan.donated):
+        free[sizes[argument.value]] += is_donated and argument.value in read
+    found = []
+    for value in program.body.results:
+        if free[sizes[value]]:
+            free[sizes[value]] -= 1
+            found.append(value)
+    return found
+
+
+@Program.derives
+def _read_arguments(program: Program) -> list[Argument]:
+    read = {value for node in program.nodes for value in node.inputs}
+    return [argument for argument in program.arguments if argument.value in read]
+
+
+@Program.derives
+def _stored_constants(program: Program) -> list[Value]:
+    """The arrays that the function closes over. Other constants are worked out where they are read."""
+    read = {value for node in program.nodes for value in node.inputs}
+    arrays = {
+        constant: value
+        for value, constant in program.constants.items()
+        if constant.literal is not None and constant.type.shape and value in read
+    }
+    return list(arrays.values())

@@ -1,0 +1,39 @@
+"""Quantities as people write them."""
+
+import math
+import re
+
+from shardsim.errors import ShardsimError
+
+_PREFIXES = "kmgtp"
+_QUANTITY = re.compile(
+    r"(?P<number>[\d_]*\.?\d+(?:e[+-]?\d+)?)\s*(?:(?P<prefix>[kmgtp])(?P<binary>i)?)?"
+    r"(?P<unit>b|bytes?|bits?|flops?)?(?P<rate>/s|ps)?",
+    re.IGNORECASE,
+)
+
+
+def read_quantity(given: object, what: str) -> float:
+    """A positive number, or text such as `80GB`, `80 GiB`, `400 Gbit/s` or `990 TFLOP/s`. Bits become bytes."""
+    number = math.nan
+    if isinstance(given, int | float) and not isinstance(given, bool):
+        number = given
+    elif isinstance(given, str) and (match := _QUANTITY.fullmatch(given.strip())):
+        power = _PREFIXES.index(match["prefix"].lower()) + 1 if match["prefix"] else 0
+        unit = match["unit"] or ""
+        is_bits = unit.lower().startswith("bit") or (unit == "b" and bool(match["rate"]))
+        number = float(match["number"].replace("_", "")) * (1024 if match["binary"] else 1000) ** power
+        number /= 8 if is_bits else 1
+    if not 0 < number < math.inf:
+        raise ShardsimError(
+            f"Cannot read {given!r} as {what}. Give a positive number, or text such as '80GB', '80GiB' or '3.35 TB/s'."
+        )
+    return number
+
+
+def format_seconds(seconds: float) -> str:
+    """To three figures."""
+    for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6)):
+        if abs(seconds) * scale >= 0.9995 or not seconds:
+            break
+    return f"{seconds * scale:.3g} {unit}" if abs(seconds) < 999.5 else f"{seconds:,.0f} s"
