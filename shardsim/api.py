@@ -14,7 +14,11 @@ from shardsim.program.tracing import trace
 from shardsim.rules.named import register_op
 from shardsim.rules.registry import register_rule
 from shardsim.rules.rule import Rule
+from shardsim.runtime.devices import devices_for
 from shardsim.runtime.run import blocks, run
+from shardsim.verify.check import check, check_all
+from shardsim.verify.inputs import random_inputs
+from shardsim.verify.report import Report
 
 __all__ = [
     "Collective",
@@ -23,6 +27,7 @@ __all__ = [
     "Mesh",
     "Plan",
     "Program",
+    "Report",
     "Rule",
     "ShapeError",
     "ShardingError",
@@ -30,9 +35,13 @@ __all__ = [
     "Step",
     "Tensor",
     "blocks",
+    "check",
+    "check_all",
+    "devices_for",
     "infer",
     "mesh_shapes",
     "predict",
+    "random_inputs",
     "register_op",
     "register_rule",
     "run",

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from shardsim.layout.axes import Layout, nameable
 from shardsim.layout.mesh import Mesh
-from shardsim.planning.partitioning import Partition, partition
+from shardsim.planning.partitioning import Partition, dot, partition
 from shardsim.planning.plan import Plan
 from shardsim.planning.propagation.rounds import propagate
 from shardsim.planning.resharding.held import Held
 from shardsim.program.graph import Node, Pin, Program, Value
+from shardsim.rules.op import Family
 
 
 class _Kind(NamedTuple):
@@ -40,18 +41,48 @@ def plan_like_xla(
                 cuts[shape, number] = _number(layouts, nameable(shape, layouts[number]))
             numbers[value] = cuts[shape, number]
 
-    kinds, readers = _readers(program)
-    answers: list[dict[object, Partition]] = [{} for _ in kinds]
-    partitions = []
-    for kind, read in readers:
-        key = read(numbers)
-        found = answers[kind].get(key)
-        if found is None:
-            found = answers[kind][key] = _partition(
-                kinds[kind], mesh, [layouts[number] for number in key[1:]]
-            )
-        partitions.append(found)
+    partitions = _Partitioner(program, mesh, layouts, numbers).run()
     return Plan(program, mesh, layouts, numbers, partitions, propagated=propagated)
+
+
+class _Partitioner:
+    def __init__(self, program: Program, mesh: Mesh, layouts: list[Layout], numbers: list[int]) -> None:
+        self.program, self.mesh, self.layouts, self.numbers = program, mesh, layouts, numbers
+        self.read_as: dict[int, Layout] = {}
+        """For a layout that Shardy gave a product after propagation: the one its users still expect."""
+
+    def run(self) -> list[Partition]:
+        kinds, readers = _readers(self.program)
+        answers: list[dict[object, tuple[Partition, int | None]]] = [{} for _ in kinds]
+        numbers, partitions = self.numbers, []
+        for kind, read, node in readers:
+            key = read(numbers)
+            found, changed = answers[kind].get(key) or answers[kind].setdefault(
+                key, self.ask(kinds[kind], key[1:])
+            )
+            if changed is not None:
+                numbers[node.outputs[0]] = changed
+            partitions.append(found)
+        return partitions
+
+    def ask(self, kind: _Kind, numbers: Sequence[int]) -> tuple[Partition, int | None]:
+        """The partition, and the number of the result's new layout if Shardy changes that."""
+        op, taken, mesh = kind.node.op, kind.node.manual, self.mesh
+        devices = tuple(axis for axis in mesh.spanning_axes if axis.name not in taken)
+        manual = tuple(axis for axis in mesh.axes if axis.name in taken)
+        tensors = []
+        for (shape, dtype), number, is_uniform in zip((*op.operands, *op.results), numbers, kind.is_uniform):
+            held = Held(shape, self.layouts[number], devices, dtype.itemsize, is_uniform, manual=manual)
+            tensors.append(
+                held.to(self.read_as[number])._replace(stops=()) if number in self.read_as else held
+            )
+        operands, results, changed = tensors[: len(op.operands)], tensors[len(op.operands) :], None
+        if op.family is Family.DOT and (layout := dot.layout_before_reshard(op, operands, results[0])):
+            changed = len(self.layouts)
+            self.layouts.append(layout)
+            self.read_as[changed], results = results[0].layout, [results[0]._replace(layout=layout)]
+        given = [self.layouts[number] for number in numbers[: len(operands)]]
+        return partition(op, operands, results).starting_from(given), changed
 
 
 def _number(layouts: list[Layout], layout: Layout) -> int:
@@ -67,21 +98,8 @@ def _distinct(by_state: Sequence[Layout], states: Sequence[int]) -> tuple[list[L
     return layouts, [renumbered[state] for state in states]
 
 
-def _partition(kind: _Kind, mesh: Mesh, layouts: Sequence[Layout]) -> Partition:
-    op, taken = kind.node.op, kind.node.manual
-    devices = (
-        tuple(axis for axis in mesh.spanning_axes if axis.name not in taken) if taken else mesh.spanning_axes
-    )
-    manual = tuple(axis for axis in mesh.axes if axis.name in taken)
-    tensors = [
-        Held(shape, layout, devices, dtype.itemsize, is_uniform, manual=manual)
-        for (shape, dtype), layout, is_uniform in zip((*op.operands, *op.results), layouts, kind.is_uniform)
-    ]
-    return partition(op, tensors[: len(op.operands)], tensors[len(op.operands) :])
-
-
 @Program.derives
-def _readers(program: Program) -> tuple[list[_Kind], list[tuple[int, Callable[..., tuple[int, ...]]]]]:
+def _readers(program: Program) -> tuple[list[_Kind], list[tuple[int, Callable[..., tuple[int, ...]], Node]]]:
     """For each node: its kind, and a function that picks its tensors' layouts out of all the slots'."""
     uniform = {value for value, constant in program.constants.items() if constant.is_uniform}
     uniform |= {
@@ -96,7 +114,7 @@ def _readers(program: Program) -> tuple[list[_Kind], list[tuple[int, Callable[..
             kinds.append(_Kind(node, is_uniform))
         slots = [program.slots[value] for value in (*node.inputs, *node.outputs)]
         # The first is repeated, since itemgetter gives a tuple only for two or more.
-        readers.append((kind, operator.itemgetter(slots[0], *slots) if slots else _nothing))
+        readers.append((kind, operator.itemgetter(slots[0], *slots) if slots else _nothing, node))
     return kinds, readers
 
 

@@ -19,6 +19,7 @@ from shardsim.planning.step import Collective, Step, Tensors, format_bytes
 from shardsim.planning.traffic import Traffic, Transfer
 from shardsim.program.graph import Program, Value
 from shardsim.program.handmade import Graph
+from shardsim.program.tracing import path_name
 
 FORMAT_VERSION = 1
 _PLUMBING = ("carry", "output")
@@ -67,6 +68,14 @@ class Plan:
     def results(self) -> Tensors:
         """The function's outputs, flattened."""
         return tuple(map(self.tensor, self.program.body.results))
+
+    @functools.cached_property
+    def result_paths(self) -> list[str]:
+        """Where each of `results` sits among the outputs, such as `0/blocks/3/q`."""
+        if self.graph:
+            return list(self.graph.outputs)
+        outputs = self.out_tree.unflatten(range(len(self.results)))
+        return [path_name(path) or "result" for path, _ in jax.tree.leaves_with_path(outputs)]
 
     @property
     def out_tree(self) -> Any:
@@ -137,7 +146,7 @@ class Plan:
             "mesh": dict(self.mesh.shape),
             "policy": self.policy,
             "arguments": {path: str(tensor) for path, tensor in self.arguments.items()},
-            "results": list(map(str, self.results)),
+            "results": dict(zip(self.result_paths, map(str, self.results))),
             "bytes_sent": self.bytes_sent,
             "collectives": [collective.to_dict() for collective in self.collectives],
             "unknown": [step.to_dict() for step in self.unknown],

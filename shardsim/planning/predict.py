@@ -16,7 +16,7 @@ from shardsim.planning.strict import plan_strictly
 from shardsim.program import annotations
 from shardsim.program.graph import Pin, Program
 from shardsim.program.handmade import Graph
-from shardsim.program.tracing import for_mesh, trace
+from shardsim.program.tracing import for_mesh, on_own_devices, trace
 
 POLICIES = ("strict", "xla")
 
@@ -53,7 +53,7 @@ def predict(
         annotations.argument_pins(program, in_specs),
         annotations.result_pins(program, out_specs),
     )
-    plan = plan_like_xla(program, mesh, in_pins, out_pins)
+    plan = plan_like_xla(program, on_own_devices(program, mesh), in_pins, out_pins)
     plan.donated = annotations.donated_arguments(program, donate_argnums)
     return plan
 

@@ -36,6 +36,7 @@ def _linear_solve(low: Lowering, equation: Any, operands: Operands) -> Operands:
 @lowers("jit")
 def _jit(low: Lowering, equation: Any, operands: Operands) -> Operands:
     def constrained(values: Operands, shardings: Sequence[Any]) -> Operands:
+        low.shardings += shardings
         pins = [pin_of_sharding(sharding, low.type_of(x).shape) for x, sharding in zip(values, shardings)]
         return [low.constrain(x, pin) if pin else x for x, pin in zip(values, pins)]
 
@@ -60,7 +61,7 @@ def _shard_map(low: Lowering, equation: Any, operands: Operands) -> Operands:
     params, outer = equation.params, low.manual
     body = getattr(params["jaxpr"], "jaxpr", params["jaxpr"])
     taken = frozenset(params["newly_manual_axes"])
-    low.depends_on_sizes = True
+    low.uses_shard_map = True
 
     def edge(spec: PartitionSpec, shape: Shape) -> Pin:
         """Axes that stay automatic may split the blocks further."""

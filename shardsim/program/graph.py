@@ -149,4 +149,13 @@ class Traced:
     consts: list[Any]
     out_tree: Any
     out_pins: list[Pin | None]
-    depends_on_sizes: bool
+    uses_shard_map: bool
+    named_mesh: Any
+    """The concrete JAX mesh that the function's own shardings name, if any."""
+    argument_mesh: Any
+    """The one that its arguments were on."""
+
+    @property
+    def is_tied_to_mesh(self) -> bool:
+        """It cannot be traced for one device and mean the same."""
+        return self.uses_shard_map or self.named_mesh is not None

@@ -40,7 +40,8 @@ class Lowering(Builder):
     def __init__(self, origin: Origin, explicit_axes: frozenset[str], all_axes: Sequence[str]) -> None:
         super().__init__(origin)
         self.explicit_axes, self.all_axes = explicit_axes, frozenset(all_axes)
-        self.depends_on_sizes = False
+        self.uses_shard_map = False
+        self.shardings: list[Any] = []
         self._expanded: dict[object, Any] = {}
 
     def inline(
@@ -183,6 +184,7 @@ def _reshape(low: Lowering, equation: Any, operands: Operands) -> Operands:
 @lowers("sharding_constraint", "reshard")
 def _constraint(low: Lowering, equation: Any, operands: Operands) -> Operands:
     sharding = equation.params.get("sharding") or equation.params["dst_sharding"]
+    low.shardings.append(sharding)
     pin = pin_of_sharding(sharding, equation.outvars[0].aval.shape)
     return [low.constrain(operands[0], pin)] if pin else operands
 

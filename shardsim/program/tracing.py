@@ -47,15 +47,33 @@ def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
     with _under(None):
         program = low.finish(parameters, low.inline(jaxpr, parameters, consts))
     program.arguments = list(map(Argument, parameters, paths, in_pins, donated))
-    program.name, program.x64 = (
-        getattr(fn, "__name__", None) or Source.of(fn).function,
-        jax.config.jax_enable_x64,
-    )
-    depends_on_sizes = low.depends_on_sizes or bool(mesh.explicit)
+    program.name = getattr(fn, "__name__", None) or Source.of(fn).function
+    program.x64 = jax.config.jax_enable_x64
+    own_shardings = (*own["in_shardings"], *own["out_shardings"]) if own else ()
     program.traced = Traced(
-        fn, args, mesh, jaxpr, consts, jax.tree.structure(shapes), out_pins, depends_on_sizes
+        fn,
+        args,
+        mesh,
+        jaxpr,
+        consts,
+        jax.tree.structure(shapes),
+        out_pins,
+        uses_shard_map=low.uses_shard_map,
+        named_mesh=_concrete_mesh([*own_shardings, *low.shardings]),
+        argument_mesh=_concrete_mesh([array.sharding for array in arrays]),
     )
     return program
+
+
+def _concrete_mesh(shardings: Sequence[Any]) -> jax.sharding.Mesh | None:
+    meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
+    return next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.size), None)
+
+
+def on_own_devices(program: Program, mesh: Mesh) -> Mesh:
+    """`mesh`, with the devices that the program's own shardings name if it has none and they fit."""
+    own = program.traced and (program.traced.named_mesh or program.traced.argument_mesh)
+    return Mesh.of(own) if own and mesh == Mesh(own.shape) else mesh
 
 
 def for_mesh(program: Program, mesh: Mesh) -> Program:
@@ -68,7 +86,7 @@ def for_mesh(program: Program, mesh: Mesh) -> Program:
             f"This program was traced for axes {traced.mesh.axis_names}, and mesh {mesh} has others. "
             "Keep the names (an axis may have size 1), or trace again."
         )
-    if traced.depends_on_sizes and traced.mesh.axes != mesh.axes:
+    if (traced.uses_shard_map or traced.mesh.explicit) and traced.mesh.axes != mesh.axes:
         with jax.enable_x64(program.x64):
             return trace(
                 traced.function, *traced.args, mesh=Mesh(mesh.shape, explicit=[*traced.mesh.explicit])

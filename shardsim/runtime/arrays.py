@@ -51,13 +51,22 @@ def placed(array: Any, tensor: Tensor, sharding: NamedSharding) -> jax.Array:
     array = jax.random.key_data(array) if is_key(array.dtype) else array
     padding = [(0, padded - size) for padded, size in zip(padded_shape(tensor), tensor.shape)]
     padding += [(0, 0)] * (array.ndim - len(padding))
-    is_padded = any(after for _, after in padding)
+    if any(after for _, after in padding):
+        array = (np if getattr(array, "is_fully_addressable", True) else jnp).pad(array, padding)
+    return put(array, sharding)
+
+
+def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Like `device_put`, but also between clients, and onto the devices of several hosts."""
     if isinstance(array, jax.Array) and array.sharding.device_set == sharding.device_set:
-        if not is_padded and array.sharding.is_equivalent_to(sharding, array.ndim):
-            return array
-        if not array.is_fully_addressable:
-            return jax.device_put(jnp.pad(array, padding), sharding)
-    host = np.pad(array, padding) if is_padded else np.asarray(array)
+        return (
+            array
+            if array.sharding.is_equivalent_to(sharding, array.ndim)
+            else jax.device_put(array, sharding)
+        )
+    if is_key(array.dtype):
+        return jax.random.wrap_key_data(put(jax.random.key_data(array), sharding), dtype=array.dtype)
+    host = np.asarray(array)
     return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
 
 

@@ -1,7 +1,8 @@
 """Finds devices for a mesh: the user's own, real accelerators, or virtual CPU devices."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +44,14 @@ def devices_for(mesh: Mesh, to_run: bool = True) -> Placement:
     description = f"{mesh.size} {kind} device{'s' * (mesh.size > 1)}"
     logging.debug("Mesh %s runs on %s.", mesh, description)
     return Placement(jax.sharding.Mesh(grid, mesh.axis_names, (AxisType.Auto,) * grid.ndim), description)
+
+
+@contextlib.contextmanager
+def on_mesh(mesh: jax.sharding.Mesh) -> Iterator[None]:
+    """GPUs and TPUs multiply float32 at lower precision unless told, which no tolerance would survive."""
+    is_cpu = mesh.devices.flat[0].platform == "cpu"
+    with jax.set_mesh(mesh), contextlib.nullcontext() if is_cpu else jax.default_matmul_precision("highest"):
+        yield
 
 
 def _pool(wanted: int, most_on_cpu: int) -> tuple[Sequence[Any], str]:

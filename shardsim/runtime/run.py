@@ -20,7 +20,7 @@ from shardsim.planning.resharding.routes import route
 from shardsim.planning.step import Step
 from shardsim.program.tracing import is_array
 from shardsim.runtime import arrays
-from shardsim.runtime.devices import Placement, devices_for
+from shardsim.runtime.devices import Placement, devices_for, on_mesh
 from shardsim.runtime.executor import Executor, Tap
 
 STAGES = ("given", "inputs", "outputs", "results")
@@ -39,7 +39,7 @@ class Runner:
         self.results = list(map(arrays.at_edge, plan.results))
         self.shardings = [NamedSharding(placement.mesh, feed.spec) for feed in self.feeds]
         self.function: Callable[..., Any] = jax.shard_map(
-            self._on_blocks,
+            self.on_blocks,
             mesh=placement.mesh,
             in_specs=tuple(feed.spec for feed in self.feeds),
             out_specs=[result.spec for result in self.results],
@@ -49,27 +49,26 @@ class Runner:
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
-        with jax.enable_x64(self.x64), jax.set_mesh(self.placement.mesh):
+        with jax.enable_x64(self.x64), on_mesh(self.placement.mesh):
             yield
 
-    def place(self, values: Sequence[Any]) -> list[jax.Array]:
-        plan, leaves = (
-            self.plan,
-            [leaf for leaf in jax.tree.leaves(tuple(values)) if is_array(leaf) or self.plan.graph],
-        )
+    def checked(self, values: Sequence[Any]) -> list[Any]:
+        """The arrays among `values`, once they are known to be what was planned for."""
+        is_traced = self.plan.graph is None
+        leaves = list(filter(is_array, jax.tree.leaves(tuple(values)))) if is_traced else values
         if len(leaves) != len(self.feeds):
             raise ShapeError(
                 f"This takes {len(self.feeds)} arrays, not {len(leaves)}. Pass one for each input, in order."
             )
         with jax.enable_x64(self.x64):
             return [
-                arrays.placed(
-                    arrays.require_fit(argument.path, leaf, feed, like_jit=not plan.graph), feed, sharding
-                )
-                for argument, leaf, feed, sharding in zip(
-                    plan.program.arguments, leaves, self.feeds, self.shardings
-                )
+                arrays.require_fit(argument.path, leaf, feed, like_jit=is_traced)
+                for argument, leaf, feed in zip(self.plan.program.arguments, leaves, self.feeds)
             ]
+
+    def place(self, values: Sequence[Any]) -> list[jax.Array]:
+        with jax.enable_x64(self.x64):
+            return list(map(arrays.placed, self.checked(values), self.feeds, self.shardings))
 
     def padded_results(self, values: Sequence[Any]) -> list[jax.Array]:
         placed = self.place(values)
@@ -88,7 +87,7 @@ class Runner:
                 for pair in zip(results, self.results)
             ]
 
-    def _on_blocks(self, *blocks: jax.Array) -> list[jax.Array]:
+    def on_blocks(self, *blocks: jax.Array) -> list[jax.Array]:
         executor = Executor(self.plan, self.tap)
 
         def moved(block: Any, source: Tensor, target: Tensor) -> Any:

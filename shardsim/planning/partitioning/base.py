@@ -48,10 +48,6 @@ def handles(*families: Family) -> Callable[[Function], Function]:
 
 
 def partition(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
-    return _handle(op, operands, wanted).starting_from([operand.layout for operand in operands])
-
-
-def _handle(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
     is_split = any(any(tensor.layout) for tensor in (*operands, *wanted))
     if op.family is Family.CONTROL or not (is_split or op.family is Family.COLLECTIVE):
         return Partition(operands, [result.layout for result in wanted], wanted)

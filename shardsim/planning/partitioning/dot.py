@@ -6,10 +6,12 @@ from math import prod
 from typing import NamedTuple
 
 from shardsim.layout.axes import (
+    Axis,
     Layout,
     count,
     is_prefix,
     joined,
+    overlap,
     replicated,
     shards,
     with_dims,
@@ -42,6 +44,33 @@ def _dot(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
     lhs_free, rhs_free, summed = ([dim for dim in every if dim[absent] < 0] for absent in (RHS, LHS, OUT))
     dims = Dims([dim for dim in every if min(dim) >= 0], (lhs_free, rhs_free), summed)
     return solve(Product((operands[0], operands[1], wanted[0]), dims)).as_partition()
+
+
+def layout_before_reshard(op: Op, operands: Sequence[Held], result: Held) -> Layout | None:
+    """Where a result has the contraction's axes in place of an operand's own, Shardy steps in.
+
+    It has the product keep the operand's axes, and reshards the result afterwards.
+    """
+    assert op.rule
+    rule, conflict, summed, free = op.rule, None, list[Axis](), list[Axis]()
+    held = [
+        dict(zip(dims, x.layout)) for dims, x in zip((*rule.operands, *rule.results), (*operands, result))
+    ]
+    for factor in ((index,) for index in range(len(rule.sizes))):
+        sides = [side for side in (LHS, RHS) if factor in held[side]]
+        axes = held[sides[0]][factor]
+        if axes != held[sides[-1]][factor] or (len(sides) == 1 and overlap(axes, free)):
+            return None
+        free += axes if len(sides) == 1 else ()
+        if factor not in held[OUT]:
+            summed += axes
+        elif held[OUT][factor] != axes:
+            if conflict or not axes or prod(result.shape) > max(prod(operands[side].shape) for side in sides):
+                return None
+            conflict = factor, axes
+    if not conflict or not summed or held[OUT][conflict[0]] != tuple(summed):
+        return None
+    return tuple((held[OUT] | dict([conflict])).values())
 
 
 @dataclass(frozen=True)

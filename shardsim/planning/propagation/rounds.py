@@ -23,7 +23,7 @@ class Propagated:
     initial: list[int]
     final: list[int]
     changes: list[Change]
-    pins: Mapping[Value, Pin]
+    given: Mapping[Value, Pin]
 
 
 def propagate(program: Program, mesh: Mesh, given: Mapping[Value, Pin]) -> Propagated:
@@ -44,7 +44,7 @@ def propagate(program: Program, mesh: Mesh, given: Mapping[Value, Pin]) -> Propa
     initial = state.copy()
     for index in range(ROUNDS):
         walk.run_round(index, state)
-    return Propagated(walk.states, initial, state, walk.changes, pins)
+    return Propagated(walk.states, initial, state, walk.changes, given)
 
 
 def _pinned(pin: Pin, mesh: Mesh, program: Program, value: Value) -> State:

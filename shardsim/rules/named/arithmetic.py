@@ -50,7 +50,7 @@ def _add_grad_rule(dout: Shape, x: Shape, y: Shape, *, axis: int) -> Rule:
 def _unbroadcast(dout: jax.Array, x: Shape, y: Shape, axis: int) -> list[jax.Array]:
     gradients = []
     for labels in broadcasting(_lined_up(x, y, axis), (x, y))[0]:
-        total = dout.sum([dim for dim in range(dout.ndim) if dim not in labels], dout.dtype)
+        total = dout.sum([dim for dim in range(dout.ndim) if dim not in labels]).astype(dout.dtype)
         gradients.append(total.reshape([1 if dim is None else dout.shape[dim] for dim in labels]))
     return gradients
 
@@ -86,8 +86,8 @@ def _max_rule(x: Shape, *, axis: Any, keepdim: bool) -> Rule:
 
 @register_op(_reduce_rule, name="sum")
 def sum_(x: jax.Array, *, axis: Any = None, keepdim: bool = False) -> jax.Array:
-    dtype = jnp.int32 if x.dtype == bool else x.dtype
-    return x.sum(reduced_dims(axis, x.ndim), dtype, keepdims=keepdim)
+    total = x.sum(reduced_dims(axis, x.ndim), keepdims=keepdim)
+    return total.astype(jnp.int32 if x.dtype == bool else x.dtype)
 
 
 @register_op(_max_rule, name="max")

@@ -1,0 +1,5 @@
+import sys
+
+from shardsim.cli import main
+
+sys.exit(main())

@@ -1,0 +1,40 @@
+"""Show how XLA will shard a program, and which lines cause traffic, without compiling it."""
+
+import argparse
+
+import shardsim as ss
+from shardsim.cli import targets
+from shardsim.cli.options import add_json_flag, console, print_json, progress
+
+EXAMPLES = f"""\
+  shardsim explain examples/mlp.py:train --mesh data=8,model=4
+  shardsim explain examples/mlp.py:train --mesh data=2,model=4 --check
+  shardsim explain examples/mlp.py:train --mesh data=1024,model=8 --json
+
+{targets.HELP}
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="FILE.py:NAME", help="the program; see below")
+    parser.add_argument("--mesh", help="axis sizes, as in data=8,model=4; by default the program's own")
+    parser.add_argument("--check", action="store_true", help="also compile and run it, and compare")
+    parser.add_argument("--lines", type=int, default=8, help="how many source lines to list (default: 8)")
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from shardsim.views.text import plan_check, plan_summary
+
+    fn, arguments, mesh, *specs = target = targets.load_target(args.target, args.mesh)
+    if mesh is None:
+        raise ss.ShardsimError(f"{args.target} names no mesh. Add one, as in --mesh data=8,model=4.")
+    with targets.users_code(args.target):
+        plan = ss.predict(fn, *arguments, mesh=mesh, **dict(zip(target._fields[3:], specs)))
+        with progress("Compiling"):
+            report = ss.check(plan) if args.check else None
+    if args.json:
+        print_json(plan.to_dict() | ({"check": report.to_dict()} if report else {}))
+    else:
+        console().print(plan_summary(plan, max(args.lines, 0)), *(["", plan_check(report)] if report else []))
+    return 0 if report is None or report.ok else 1

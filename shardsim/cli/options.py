@@ -1,0 +1,59 @@
+"""What the commands share: meshes as typed, output, and progress."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from shardsim.errors import ShardsimError
+
+_WIDTH_WHEN_PIPED = 140
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print everything as JSON")
+
+
+def read_mesh(text: str, names: Sequence[str] = "xyzw") -> dict[str, int]:
+    """Sizes alone, as in `2x3`, take `names` in order."""
+    from shardsim.layout.notation import parse_mesh
+
+    return parse_mesh(text, names)
+
+
+def console(stderr: bool = False) -> Console:
+    is_sized = (sys.stderr if stderr else sys.stdout).isatty() or "COLUMNS" in os.environ
+    return Console(stderr=stderr, highlight=False, width=None if is_sized else _WIDTH_WHEN_PIPED)
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2))
+
+
+@contextlib.contextmanager
+def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances a bar. The bar shows on a terminal's stderr only, and then vanishes."""
+    with Progress(console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.advance(task, done)
+
+
+def write_whole(path: str | Path, text: str) -> None:
+    """The file is replaced in one step, so that a failure leaves what was there."""
+    path = Path(path)
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            (draft := Path(folder, "draft")).write_text(text, encoding="utf-8", newline="")
+            draft.replace(path)
+    except OSError as error:
+        raise ShardsimError(
+            f"Cannot write {path}: {error.strerror}. Choose a file in a folder that you can write to."
+        ) from None

@@ -1,0 +1,1 @@
+"""Asks XLA and compares. The only reader of HLO."""

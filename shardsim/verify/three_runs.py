@@ -1,0 +1,165 @@
+"""Runs a program on one device, from its plan, and as XLA shards it, and finds where they part."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from shardsim.layout.mesh import Mesh
+from shardsim.planning.like_xla import plan_like_xla
+from shardsim.planning.plan import Plan, PlanStep
+from shardsim.planning.strict import plan_strictly
+from shardsim.program import rewriting
+from shardsim.program.graph import Traced
+from shardsim.program.source import Source
+from shardsim.program.tracing import trace
+from shardsim.runtime import arrays
+from shardsim.runtime.devices import Placement
+from shardsim.runtime.run import Runner, tapped
+from shardsim.verify import reference, values
+from shardsim.verify.compiler import Compiled, compile_on
+from shardsim.verify.plans import XlaProgram
+from shardsim.verify.report import Difference, Report
+
+Arrays = Sequence[Any]
+
+
+def compare_values(
+    report: Report, xla: XlaProgram, compiled: Compiled, placement: Placement, candidates: Iterable[Arrays]
+) -> None:
+    plan = xla.plan
+    runner, alone = Runner(plan, placement), _one_device(report, xla)
+    for candidate in candidates:
+        inputs = runner.checked(candidate)
+        if values.is_finite(expected := alone(inputs)):
+            break
+    else:
+        report.note("The results hold NaN or infinity on one device too, so comparing them shows less.")
+    allowed = _allowances(plan, inputs, expected, alone)
+    runs = {
+        "the plan": runner.padded_results(inputs),
+        "XLA's own sharded program": _execute(compiled, inputs),
+    }
+    for name, results in runs.items():
+        found = [
+            (i, text)
+            for i, row in enumerate(zip(results, expected, allowed))
+            if (text := values.mismatch(*row))
+        ]
+        if found:
+            source = _first_in_plan(plan, inputs) if name == "the plan" else _first_in_xla(xla, inputs)
+            cause = f"under {name}, output {found[0][0]} {found[0][1]} from the result on one device"
+            report.differences.insert(0, Difference("values", cause, source or PlanStep(plan, -1).source))
+    report.values_match = not any(difference.what == "values" for difference in report.differences)
+
+
+def _execute(compiled: Compiled, inputs: Arrays) -> list[jax.Array]:
+    placed = map(arrays.put, inputs, compiled.executable.input_shardings[0])
+    return jax.block_until_ready(compiled.executable(*placed))
+
+
+def _alone(xla: XlaProgram) -> tuple[jax.sharding.Mesh, Traced]:
+    """A mesh of one device, and the function traced for it."""
+    traced, mesh = xla.plan.program.traced, xla.mesh
+    assert traced
+    one = jax.sharding.Mesh(
+        np.reshape(mesh.local_devices[:1], (1,) * mesh.devices.ndim), mesh.axis_names, mesh.axis_types
+    )
+    again = trace(traced.function, *traced.args, mesh=one.abstract_mesh).traced
+    assert again
+    return one, again
+
+
+def _one_device(report: Report, xla: XlaProgram) -> Callable[[Arrays], list[np.ndarray]]:
+    graph, traced = xla.plan.graph, xla.plan.program.traced
+    if graph:
+        return lambda inputs: list(map(values.on_host, graph(*inputs)))
+    assert traced
+    if traced.is_tied_to_mesh:
+        report.note(
+            "The function names its mesh or uses shard_map, so the reference runs replicated on that mesh."
+        )
+    mesh, traced = (xla.mesh, traced) if traced.is_tied_to_mesh else _alone(xla)
+    compiled = _unsharded(mesh, rewriting.unconstrained(traced), xla, len(xla.out_specs))
+    return lambda inputs: list(map(values.on_host, _execute(compiled, inputs)))
+
+
+def _unsharded(
+    mesh: jax.sharding.Mesh, function: Callable[..., Any], xla: XlaProgram, results: int
+) -> Compiled:
+    in_specs = xla.in_specs if mesh.explicit_axes else [PartitionSpec()] * len(xla.types)
+    return compile_on(mesh, function, xla.types, in_specs, [PartitionSpec()] * results)
+
+
+def _allowances(
+    plan: Plan, inputs: Arrays, expected: Sequence[np.ndarray], alone: Callable[[Arrays], list[np.ndarray]]
+) -> list[float]:
+    """Rounding in each result, and however much the program magnifies a rounding of its inputs."""
+    if plan.graph and all(
+        reference.is_built_in(call.op) and call.op.name in reference.EXACT for call in plan.graph.calls
+    ):
+        return [0.0] * len(expected)
+    rng, error = np.random.default_rng(0), values.rounding({node.op for node in plan.program.nodes})
+
+    def nudged(x: Any) -> Any:
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
+            return x
+        return (np.asarray(x) * (1 + float(jnp.finfo(x.dtype).eps) * rng.integers(-1, 2, x.shape))).astype(
+            x.dtype
+        )
+
+    shifts = map(values.distance, alone(list(map(nudged, inputs))), expected)
+    return [
+        error * values.magnitude(x) + (16 * shift if np.isfinite(shift) else 0)
+        for x, shift in zip(expected, shifts)
+    ]
+
+
+def _first_in_xla(xla: XlaProgram, inputs: Arrays) -> Source | None:
+    traced = xla.plan.program.traced
+    if traced is None or traced.is_tied_to_mesh:
+        return None
+    one, again = _alone(xla)
+    (function, sources), (reference, its_sources) = map(rewriting.with_intermediates, (traced, again))
+    if sources != its_sources:
+        return None
+    expected = map(values.on_host, _execute(_unsharded(one, reference, xla, len(sources)), inputs))
+    rows = zip(sources, _execute(xla.compile(function, has_own_results=False), inputs), expected)
+    error = _loose_error(xla.plan)
+    return next(
+        (source for source, got, want in rows if values.mismatch(got, want, error * values.magnitude(want))),
+        None,
+    )
+
+
+def _first_in_plan(plan: Plan, inputs: Arrays) -> Source | None:
+    """Compares each node's first pass with the same program's on one device."""
+    program, one = plan.program, Mesh(dict.fromkeys(plan.mesh.axis_names, 1))
+    if any(node.manual for node in program.nodes):
+        return None
+    if plan.policy == "strict":
+        alone = plan_strictly(program, one, [tensor.on(one) for tensor in plan.arguments.values()])
+    else:
+        alone = plan_like_xla(program, one, [None] * len(plan.arguments), [None] * len(plan.results))
+    tap = functools.partial(
+        tapped, values=inputs, wanted={(index, "results") for index in range(len(program.nodes))}
+    )
+    got, expected, error = tap(plan), tap(alone), _loose_error(plan)
+    for place in sorted(got.keys() & expected.keys()):
+        step = PlanStep(plan, place[0])
+        for position, (tensor, whole) in enumerate(zip(step.results, expected[place][0][0])):
+            for device, passes in got[place].items():
+                part = whole[(*(slice(held.start, held.stop) for held in tensor.index_ranges(device)), ...)]
+                block = passes[0][position][(*map(slice, part.shape), ...)]
+                if values.distance(block, part) > error * values.magnitude(whole):
+                    return step.source
+    return None
+
+
+def _loose_error(plan: Plan) -> float:
+    """Intermediates may cancel where results do not, so only a clear difference counts."""
+    return max(1e-3, 4 * values.rounding({node.op for node in plan.program.nodes}))

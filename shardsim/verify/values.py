@@ -1,0 +1,91 @@
+"""Compares values, on every replica, with tolerances that follow the dtype and the length of sums."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardsim.layout.dtypes import DType, is_key
+from shardsim.planning.plan import Plan
+from shardsim.rules.op import Op
+
+MOST_BYTES_TO_RUN = 4 * 10**9
+"""Over all devices, as if no value were ever freed."""
+
+
+def too_large_to_run(plan: Plan) -> str | None:
+    program = plan.program
+    values = [*program.body.parameters, *(value for node in program.nodes for value in node.outputs)]
+    whole = sorted(
+        (math.prod(program.types[v].shape) * program.types[v].dtype.itemsize for v in values), reverse=True
+    )
+    held = sum(tensor.local_bytes for tensor in (*plan.arguments.values(), *plan.results)) * plan.mesh.size
+    needed = 3 * held + 2 * sum(whole[:64])
+    if needed <= MOST_BYTES_TO_RUN:
+        return None
+    return (
+        f"Values were not compared: running would take about {needed / 1e9:,.0f} GB, and the limit is "
+        f"{MOST_BYTES_TO_RUN / 1e9:.0f} GB. Check the same program at smaller sizes."
+    )
+
+
+def rounding(ops: Iterable[Op]) -> float:
+    """The relative error to allow: a few roundings in the narrowest float, and the longest sum's drift."""
+    narrowest, longest = 0.0, 1
+    for op in ops:
+        narrowest = max([narrowest, *(_epsilon(kind.dtype) for kind in (*op.operands, *op.results))])
+        if rule := op.rule:
+            longest = max(longest, math.prod(rule.sizes[factor] for factor in rule.reduced | rule.whole))
+    return 4 * narrowest + 8 * min(narrowest, _epsilon(np.dtype("float32"))) * math.sqrt(longest)
+
+
+def _epsilon(dtype: DType) -> float:
+    return float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.inexact) else 0.0
+
+
+def on_host(array: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(array) if is_key(array.dtype) else array)
+
+
+def magnitude(array: np.ndarray) -> float:
+    """The largest finite absolute value of a floating array; 0 for others."""
+    if not _epsilon(array.dtype):
+        return 0.0
+    sizes = np.abs(_wide(array))
+    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
+
+
+def distance(got: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference. Equal NaNs and infinities have none; unequal integers are infinitely far."""
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return math.inf
+    if not _epsilon(expected.dtype):
+        return 0.0 if np.array_equal(got, expected) else math.inf
+    got, expected = _wide(got), _wide(expected)
+    with np.errstate(invalid="ignore"):
+        gaps = np.where((got == expected) | (np.isnan(got) & np.isnan(expected)), 0, np.abs(got - expected))
+    return float(np.nan_to_num(gaps, nan=math.inf, posinf=math.inf).max(initial=0))
+
+
+def _wide(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+
+
+def mismatch(array: jax.Array, expected: np.ndarray, allowed: float) -> str | None:
+    """Looks at each device's own copy, less any padding: a missing psum leaves replicas that disagree."""
+    array = jax.random.key_data(array) if is_key(array.dtype) else array
+    for shard in array.addressable_shards:
+        part = expected[(*shard.index, ...)]
+        gap = distance(np.asarray(shard.data)[(*map(slice, part.shape), ...)], part)
+        if gap > allowed:
+            return f"differs on device {shard.device.id}" + (
+                f" by {gap:.3g} (allowed: {allowed:.3g})" if math.isfinite(gap) else ""
+            )
+    return None
+
+
+def is_finite(arrays: Sequence[np.ndarray]) -> bool:
+    return all(np.isfinite(_wide(array)).all() for array in arrays if _epsilon(array.dtype))
