@@ -61,7 +61,7 @@ def _described(content: Mapping[str, Any], name: str) -> Chip:
         chip = _named(given["like"]).replace(**fields)
     elif missing := [key for key in (*_REQUIRED, "domain") if key not in fields]:
         raise ShardsimError(
-            f'The chip has no {", ".join(missing)}. Add them, or start from a known chip with "like": "h100-sxm".'
+            f'The chip has no {", ".join(missing)}. Add them, or start from a chip: "like": "h100-sxm".'
         )
     else:
         chip = Chip(**fields)

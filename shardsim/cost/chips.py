@@ -63,13 +63,14 @@ class Chip:
         return dataclasses.replace(self, **changes)
 
 
-def _tpu(name: str, *figures: float, torus: tuple[int, ...], **more: Any) -> Chip:
-    wrap = 4 if len(torus) == 3 else 16
-    return Chip(name, *figures, domain=math.prod(torus), torus=torus, wrap=wrap, **more)  # type: ignore[misc]
+def _tpu(name: str, *figures: Any, torus: tuple[int, ...], **more: Any) -> Chip:
+    more |= {"domain": math.prod(torus), "torus": torus, "wrap": 4 if len(torus) == 3 else 16}
+    return Chip(name, *figures, **more)
 
 
-def _gpu(name: str, *figures: float, **more: Any) -> Chip:
-    return Chip(name, *figures, domain=8, tile=64, f32_speed=0.5, launch_seconds=3e-6, **more)  # type: ignore[misc]
+def _gpu(name: str, *figures: Any, **more: Any) -> Chip:
+    more |= {"domain": 8, "tile": 64, "f32_speed": 0.5, "launch_seconds": 3e-6}
+    return Chip(name, *figures, **more)
 
 
 _GIB = 2**30

@@ -37,7 +37,7 @@ class Kernels:
 @Program.derives
 def kernels_of(program: Program) -> Kernels:
     fusion = fusion_of(program)
-    behind: dict[Value, set[Value]] = dict.fromkeys(program.constants, set())
+    behind: dict[Value, set[Value]] = {value: set() for value in program.constants}
     scopes = {scope: None for node in program.nodes for scope in reversed(list(node.scope.outwards()))}
     nodes: list[int] = []
     heavy, pairs = [], []

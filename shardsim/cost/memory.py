@@ -18,6 +18,7 @@ from shardsim.program.source import Source
 
 PARTS = ("arguments", "outputs", "activations", "gathered weights", "communication", "constants")
 _POINTER_BYTES = 8
+_MOST_LENT_SIZES = 12
 
 
 class Buffer(NamedTuple):
@@ -58,22 +59,24 @@ class Memory:
 
         own = sizes[lifetimes.stored]
         is_guest = (lifetimes.hosts != lifetimes.stored) & (own == sizes[lifetimes.hosts])
-        self._own = np.where(is_guest | np.isin(lifetimes.stored, self._overwriting), 0, own)
-        self._copies = copies_of(plan)
+        is_output = np.isin(lifetimes.stored, results)
+        self._own, self._copies = np.where(is_guest | is_output, 0, own), copies_of(plan)
+        spans = np.column_stack([lifetimes.starts, lifetimes.ends, self._own])
         copied = np.array([copy[:3] for copy in self._copies], float).reshape(-1, 3)
-        starts = np.concatenate([lifetimes.starts, copied[:, 0]]).astype(int)
-        ends = np.concatenate([lifetimes.ends, copied[:, 1]]).astype(int)
-        held, ticks = np.concatenate([self._own, copied[:, 2]]), TICKS * max(len(program.nodes), 1)
-        changes = np.bincount(starts, held, ticks + 1) - np.bincount(ends + 1, held, ticks + 1)
-        pointers = self.outputs - sizes[results].sum()
-        live = np.cumsum(changes[:ticks]) + self.arguments + self._constants + pointers
+        spans = np.vstack([spans[self._own > 0], copied])
+        is_fresh = is_output & ~np.isin(lifetimes.stored, self._overwriting)
+        ticks = TICKS * max(len(program.nodes), 1)
+        live = _live(spans, spans[:, 2], ticks) - _lent(
+            spans, lifetimes.starts[is_fresh], own[is_fresh], ticks
+        )
+        live += self.arguments + self.outputs - self.aliased + self._constants
         self._tick = int(live.argmax())
         self.peak, self.timeline = int(live[self._tick]), live.reshape(-1, TICKS).max(1)
 
     @property
     def temporaries(self) -> int:
         """What the peak needs beyond the arguments and outputs."""
-        return max(self.peak - self.arguments - self.outputs + self.aliased, 0)
+        return self.peak - self.arguments - self.outputs + self.aliased
 
     @property
     def peak_source(self) -> Source:
@@ -92,7 +95,6 @@ class Memory:
         """Everything that is live at the peak, largest first."""
         plan, program, tick = self._plan, self._plan.program, self._tick
         lifetimes, computed = lifetimes_of(program), computed_values(program)
-        results = set(program.body.results)
 
         def made(size: float, part: str, tensor: Tensor, index: int) -> Buffer:
             node = program.nodes[index]
@@ -107,9 +109,12 @@ class Memory:
             tensor = plan.tensor(value)
             found.append(Buffer(tensor.local_bytes, "constants", "constant", tensor, defined))
         for row in np.flatnonzero((lifetimes.starts <= tick) & (tick <= lifetimes.ends) & (self._own > 0)):
-            value = int(lifetimes.stored[row])
-            part = "outputs" if value in results else "activations"
-            found.append(made(self._own[row], part, plan.tensor(value), lifetimes.makers[row]))
+            tensor = plan.tensor(int(lifetimes.stored[row]))
+            found.append(made(self._own[row], "activations", tensor, lifetimes.makers[row]))
+        is_fresh = np.isin(lifetimes.stored, list(set(program.body.results) - set(self._overwriting)))
+        for row in np.flatnonzero(is_fresh & (lifetimes.starts <= tick)):
+            tensor = plan.tensor(int(lifetimes.stored[row]))
+            found.append(made(tensor.local_bytes, "outputs", tensor, lifetimes.makers[row]))
         for copy in self._copies:
             if copy.start <= tick <= copy.end:
                 part = "communication" if copy.value in computed else "gathered weights"
@@ -118,11 +123,11 @@ class Memory:
 
     @functools.cached_property
     def parts(self) -> dict[str, int]:
-        """The peak, by what it holds. An output that is not yet made, or is aliased, takes no room."""
+        """The peak, by what it holds. Outputs count from the start, unless they are aliased or lent."""
         parts = dict.fromkeys(PARTS, 0)
         for buffer in self.live:
             parts[buffer.part] += buffer.bytes
-        parts["outputs"] += self.peak - sum(parts.values())  # the pointers
+        parts["outputs"] += self.peak - sum(parts.values())  # reserved, but not yet written
         return parts
 
     @property
@@ -153,6 +158,25 @@ class Memory:
 @once_per_plan
 def memory_of(plan: Plan) -> Memory:
     return Memory(plan)
+
+
+def _live(spans: np.ndarray, amounts: np.ndarray | None, ticks: int) -> np.ndarray:
+    """For each tick, the sum of `amounts` over the (start, end, bytes) rows that are live then."""
+    starts, ends = spans[:, :2].astype(int).T
+    changes = np.bincount(starts, amounts, ticks + 1) - np.bincount(ends + 1, amounts, ticks + 1)
+    return np.cumsum(changes[:ticks], dtype=float)
+
+
+def _lent(spans: np.ndarray, written: np.ndarray, sizes: np.ndarray, ticks: int) -> np.ndarray:
+    """Until an output is `written`, XLA lends its buffer to one temporary at a time, largest first."""
+    lent, taken = np.zeros((2, ticks))
+    fitting = np.unique(spans[spans[:, 2] <= sizes.max(initial=0), 2])[::-1]
+    for size in fitting[:_MOST_LENT_SIZES]:
+        roomy = written[sizes >= size]
+        free = len(roomy) - np.cumsum(np.bincount(roomy, minlength=ticks)) - taken
+        placed = np.minimum(_live(spans[spans[:, 2] == size], None, ticks), free)
+        lent, taken = lent + size * placed, taken + placed
+    return lent
 
 
 def _overwriting(plan: Plan) -> list[Value]:

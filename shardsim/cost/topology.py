@@ -54,7 +54,7 @@ class Placement:
         for axis in reversed(axes):
             sides, after = _sides_for(gcd(axis.size, prod(free)), free), 1
             self._digits[axis.name] = []
-            for prime in _primes(axis.size):
+            for prime in prime_factors(axis.size):
                 side = max((s for s in sides if free[s] % prime == 0), key=free.__getitem__, default=None)
                 spacing = 1 if side is None else self.shape[side] // free[side]
                 self._digits[axis.name].append(_Digit(after, prime, side, spacing))
@@ -107,7 +107,7 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // size for size in small)})
 
 
-def _primes(number: int) -> Iterator[int]:
+def prime_factors(number: int) -> Iterator[int]:
     for divisor in _divisors(number)[1:]:
         while number % divisor == 0:
             number //= divisor

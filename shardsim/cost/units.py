@@ -14,7 +14,7 @@ _QUANTITY = re.compile(
 
 
 def read_quantity(given: object, what: str) -> float:
-    """A positive number, or text such as `80GB`, `80 GiB`, `400 Gbit/s` or `990 TFLOP/s`. Bits become bytes."""
+    """A positive number, or text such as `80GB`, `80 GiB` or `400 Gbit/s`. Bits become bytes."""
     number = math.nan
     if isinstance(given, int | float) and not isinstance(given, bool):
         number = given
@@ -26,14 +26,14 @@ def read_quantity(given: object, what: str) -> float:
         number /= 8 if is_bits else 1
     if not 0 < number < math.inf:
         raise ShardsimError(
-            f"Cannot read {given!r} as {what}. Give a positive number, or text such as '80GB', '80GiB' or '3.35 TB/s'."
+            f"Cannot read {given!r} as {what}. Give a positive number, or text such as '80GB' or '2 TB/s'."
         )
     return number
 
 
 def format_seconds(seconds: float) -> str:
     """To three figures."""
-    for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6)):
-        if abs(seconds) * scale >= 0.9995 or not seconds:
-            break
+    unit, scale = (
+        ("µs", 1e6) if abs(seconds) < 0.9995e-3 else ("ms", 1e3) if abs(seconds) < 0.9995 else ("s", 1)
+    )
     return f"{seconds * scale:.3g} {unit}" if abs(seconds) < 999.5 else f"{seconds:,.0f} s"

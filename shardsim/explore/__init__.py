@@ -1,0 +1,1 @@
+"""Compares the ways to lay out one program."""
