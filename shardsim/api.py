@@ -1,5 +1,6 @@
 """The public interface. Everything here is `shardsim.<name>`."""
 
+from shardsim.cost.estimate import estimate
 from shardsim.errors import DeviceError, ShapeError, ShardingError, ShardsimError
 from shardsim.layout.mesh import Mesh, mesh_shapes
 from shardsim.layout.tensor import Tensor
@@ -38,6 +39,7 @@ __all__ = [
     "check",
     "check_all",
     "devices_for",
+    "estimate",
     "infer",
     "mesh_shapes",
     "predict",

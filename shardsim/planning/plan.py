@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import jax
 
@@ -20,6 +20,10 @@ from shardsim.planning.traffic import Traffic, Transfer
 from shardsim.program.graph import Program, Value
 from shardsim.program.handmade import Graph
 from shardsim.program.tracing import path_name
+
+if TYPE_CHECKING:
+    from shardsim.cost.findings import Finding
+    from shardsim.cost.memory import Memory
 
 FORMAT_VERSION = 1
 _PLUMBING = ("carry", "output")
@@ -125,6 +129,22 @@ class Plan:
         """Steps that have no rule or only a rough cost. Each one's `.doubt` says which."""
         pairs = enumerate(zip(self.program.nodes, self.partitions))
         return tuple(PlanStep(self, index) for index, (node, part) in pairs if node.op.doubt or part.doubt)
+
+    # These two are worked out by a later package, which a plan must not need in order to exist.
+
+    @functools.cached_property
+    def memory(self) -> "Memory":
+        """Bytes per device: the peak, its parts, and the tensors that are live then."""
+        from shardsim.cost.memory import memory_of
+
+        return memory_of(self)
+
+    @functools.cached_property
+    def findings(self) -> "Sequence[Finding]":
+        """Likely sharding mistakes, each with its line, its cost and a fix."""
+        from shardsim.cost.findings import findings_of
+
+        return findings_of(self)
 
     @property
     def uneven_arguments(self) -> dict[str, Tensor]:

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 
 _INTERNAL = (str(Path(jax.__file__).parent) + os.sep, str(Path(__file__).parents[1]) + os.sep, "<frozen")
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_MODELS = str(Path(__file__).parents[1] / "models") + os.sep
+_INSTALLED = (_MODELS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 # Frames beyond these belong to whoever first traced a cached function, not to this call of it.
 _TRACING_STARTS = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic", "trace_to_jaxpr_nocache")
 
@@ -86,7 +87,7 @@ class Origin:
     def _frames(self) -> Iterator[tuple[CodeType, int]]:
         stack = self.equation.source_info.traceback
         for code, offset in zip(*stack.raw_frames()) if stack else ():
-            if not code.co_filename.startswith(_INTERNAL):
+            if not code.co_filename.startswith(_INTERNAL) or code.co_filename.startswith(_MODELS):
                 yield code, offset
             elif code.co_name in _TRACING_STARTS:
                 return

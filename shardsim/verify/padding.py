@@ -15,9 +15,17 @@ def told_to_xla(step: OpStep) -> OpStep | None:
     assert rule
     if all(tensor.is_even and not tensor.partial for tensor in told):
         return step
-    sizes = list(rule.sizes)
+    definition, attrs, sizes = step.call.primitive, step.attrs, rule.sizes
     multiples = [1] * len(sizes)
-    for tensor, dims in zip(told, rule.results if step.wanted else rule.operands):
+    sides = (
+        rule.results
+        if step.wanted
+        else [
+            rule.results[definition.shape_only[i]] if i in definition.shape_only else dims
+            for i, dims in enumerate(rule.operands)
+        ]
+    )
+    for tensor, dims in zip(told, sides):
         for size, axes, factors in zip(tensor.shape, tensor.layout, dims):
             if size != 1 and (size % count(axes) or len(factors) == 1):
                 leading = next((factor for factor in factors if rule.sizes[factor] > 1), factors[0])
@@ -25,8 +33,9 @@ def told_to_xla(step: OpStep) -> OpStep | None:
     padded = rule._replace(
         sizes=tuple(ceil_div(size, multiple) * multiple for size, multiple in zip(sizes, multiples))
     )
-    definition, attrs = step.call.primitive, step.attrs
     operands, results = ([*map(padded.shape_of, side)] for side in (rule.operands, rule.results))
+    for operand, result in definition.shape_only.items():
+        operands[operand] = results[result]
     if definition.refit:
         attrs = definition.refit(attrs, results)
     try:

@@ -57,6 +57,8 @@ class Report:
     traffic_matches: bool | None = None
     predicted: Side = field(default_factory=Side)
     xla: Side = field(default_factory=Side)
+    bytes_compared: tuple[int, int] = (0, 0)
+    """Predicted and compiled, as this platform emits them."""
     values_compared: int = 0
     """How many values had their layouts compared, intermediates included."""
     differences: list[Difference] = field(default_factory=list)
@@ -71,7 +73,8 @@ class Report:
     def compare_traffic(self, on_cpu: bool) -> None:
         """Compares the totals, and names each kind and axis on which the two sides part."""
         ours, theirs = (self._by_kind(side.collectives, on_cpu) for side in (self.predicted, self.xla))
-        self.traffic_matches = _is_close(ours.total(), theirs.total())
+        self.bytes_compared = ours.total(), theirs.total()
+        self.traffic_matches = _is_close(*self.bytes_compared)
         for kind, axes in sorted(ours | theirs, key=lambda key: -abs(ours[key] - theirs[key])):
             if not _is_close(ours[kind, axes], theirs[kind, axes]):
                 sizes = [format_bytes(side[kind, axes]) for side in (ours, theirs)]

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from shardsim.layout.axes import effective
+from shardsim.layout.tensor import Tensor
 from shardsim.planning.infer import OpStep
 from shardsim.planning.step import Collective
 from shardsim.runtime.devices import Placement
@@ -68,12 +69,17 @@ def compare_with_xla(reports: Sequence[Report], placement: Placement) -> None:
         iter(compiled.executable.output_shardings),
     )
     for (report, step), collectives in zip(asked, _collectives_by_case(compiled.module(), steps)):
-        chosen = [
-            [tensor_like(x, next(found), step.mesh) for x in side]
-            for side, found in ((step.given, arguments), (step.results, results))
+        shardings = [next(arguments) for _ in step.given], [next(results) for _ in step.results]
+        stage, chosen = ("given", shardings[0]) if step.wanted else ("results", shardings[1])
+        unpadded = getattr(report.subject, stage)
+        ours = [
+            Tensor.bound(step.mesh, x.shape, y.layout, x.dtype)
+            for x, y in zip(unpadded, getattr(step, stage))
         ]
-        report.predicted = Side(step.given if step.wanted else step.results, step.collectives)
-        report.xla = Side(tuple(chosen[0 if step.wanted else 1]), tuple(collectives))
+        report.predicted = Side(tuple(ours), step.collectives)
+        report.xla = Side(
+            tuple(tensor_like(*pair, step.mesh) for pair in zip(unpadded, chosen)), tuple(collectives)
+        )
         compare_layouts(report, "input" if step.wanted else "output")
         report.compare_traffic(placement.is_cpu)
 
@@ -97,7 +103,7 @@ def _question(report: Report) -> OpStep | None:
         not axis.is_whole for x in asked.wanted or asked.given for axes in x.layout for axis in axes
     ):
         report.note(
-            "XLA was not asked: jit takes neither sub-axes nor uneven arguments, and no padding fits this op."
+            "XLA was not asked, since jit takes neither sub-axes nor uneven arguments, and no padding fits this op."
         )
         return None
     if any(tensor.partial for tensor in step.given):

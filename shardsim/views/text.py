@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from shardsim.layout.axes import effective
 from shardsim.planning.plan import Plan
 from shardsim.planning.step import Collective, format_bytes
 from shardsim.verify.report import Report, Side
@@ -39,25 +40,29 @@ def check_table(rows: Sequence[Row]) -> RenderableType:
     table.show_lines, table.box = True, box.HORIZONTALS
     for row in rows:
         report, attrs = row.report, " ".join(f"{name}={value}" for name, value in row.case.attrs.items())
-        ours = plain("refused", "yellow") if row.refusal else _side(report.predicted, report.layouts_match)
+        ours = plain("refused", "yellow") if row.refusal else _side(report.predicted, report.xla)
         table.add_row(
             lines([f"{row.case.op} {attrs}".strip(), *(x.on(row.case.mesh) for x in row.case.inputs)]),
             ours,
-            _side(report.xla, row.refusal is not None or report.layouts_match),
+            _side(report.xla, report.predicted),
             plain(*_VERDICTS[report.values_match]),
         )
     failures = [f"{row.report!r}" for row in rows if not row.report.ok]
     notes = dict.fromkeys(note for row in rows for note in row.report.notes)
     if len(rows) > 1:
         notes = dict.fromkeys(note.partition(": ")[0].rstrip(".") + "." for note in notes)
-    return Group(table, lines(notes, "dim"), lines(failures, "red"), plain(_tally(rows), "bold"))
+    parts = [lines(notes, "dim"), lines(failures, "red"), plain(_tally(rows), "bold")]
+    return Group(table, Text(), *filter(None, parts))
 
 
-def _side(side: Side, agrees: bool | None) -> Text:
-    layouts = lines(side.layouts, "yellow" if agrees is False else "")
-    if agrees is False:
-        layouts.append(" *")
-    return Text("\n").join([layouts, *(plain(collective, "cyan") for collective in side.collectives)])
+def _side(side: Side, other: Side) -> Text:
+    """Layouts that the other side does not share are starred."""
+    rivals = other.layouts or side.layouts
+    layouts = [
+        plain(x) if effective(x.layout) == effective(y.layout) else plain(f"{x} *", "yellow")
+        for x, y in zip(side.layouts, rivals)
+    ]
+    return Text("\n").join([*layouts, *(plain(collective, "cyan") for collective in side.collectives)])
 
 
 def _tally(rows: Sequence[Row]) -> str:
@@ -128,10 +133,10 @@ def _total(collectives: Iterable[Collective]) -> int:
 
 def plan_check(report: Report, most: int = 5) -> RenderableType:
     words = {True: "match", False: "DIFFER", None: "not compared"}
-    ours, theirs = (format_bytes(side.bytes_sent) for side in (report.predicted, report.xla))
+    ours, theirs = (format_bytes(size) for size in report.bytes_compared)
     head = (
         f"Against XLA on {report.devices}: layouts {words[report.layouts_match]} ({report.values_compared:,} values), "
-        f"traffic {words[report.traffic_matches]} ({ours} predicted, {theirs} compiled), values {words[report.values_match]}"
+        f"traffic totals {words[report.traffic_matches]} ({ours} predicted, {theirs} compiled), values {words[report.values_match]}"
     )
     more = [f"and {len(report.differences) - most} more differences"] * (len(report.differences) > most)
     parts = [lines([*report.differences[:most], *more], "yellow"), lines(report.notes, "dim")]

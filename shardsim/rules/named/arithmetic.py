@@ -59,7 +59,7 @@ def _add_grad_block(block: Block, dout: jax.Array, *_: jax.Array) -> list[jax.Ar
     return _unbroadcast(dout, block.op.shapes[1], block.op.shapes[2], block.op.params["axis"])
 
 
-@register_op(_add_grad_rule, kernel=_add_grad_block, shape_only=(1, 2))
+@register_op(_add_grad_rule, kernel=_add_grad_block, shape_only={1: 0, 2: 1})
 def add_grad(dout: jax.Array, x: jax.Array, y: jax.Array, *, axis: int = -1) -> list[jax.Array]:
     return _unbroadcast(dout, x.shape, y.shape, axis)
 

@@ -28,8 +28,8 @@ class NamedOp:
     rule: Callable[..., Rule]
     kernel: Kernel | None = None
     """Its work on one block, if that is not just `function`."""
-    shape_only: tuple[int, ...] = ()
-    """Operands whose values are not read."""
+    shape_only: Mapping[int, int] = field(default_factory=dict)
+    """Operands whose values are not read, each with the result that takes its shape."""
     refit: Callable[[Attrs, Sequence[Shape]], Attrs] | None = None
     """The attributes that give these result shapes, for ops whose attributes hold sizes."""
     _dtypes: dict[object, list[DType]] = field(default_factory=dict)
