@@ -5,15 +5,11 @@ import contextlib
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
-
-from shardsim.errors import ShardsimError
 
 _WIDTH_WHEN_PIPED = 140
 
@@ -44,16 +40,3 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
     with Progress(console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task(description, total=total)
         yield lambda done: bar.advance(task, done)
-
-
-def write_whole(path: str | Path, text: str) -> None:
-    """The file is replaced in one step, so that a failure leaves what was there."""
-    path = Path(path)
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            (draft := Path(folder, "draft")).write_text(text, encoding="utf-8", newline="")
-            draft.replace(path)
-    except OSError as error:
-        raise ShardsimError(
-            f"Cannot write {path}: {error.strerror}. Choose a file in a folder that you can write to."
-        ) from None
