@@ -16,13 +16,15 @@ class Efficiency:
     """Shares of the peak figures, each above 0 and at most 1."""
 
     matmul: float = 0.75
-    kernel: float = 0.45
-    """For kernels that state their own FLOPs, such as fused attention."""
+    kernel: float = 0.65
+    """Of `matmul`'s rate, for kernels that state their own FLOPs, such as fused attention."""
     memory: float = 0.8
     link: float = 0.8
     network: float = 0.8
     overlap: float = 0.75
     """How much of a collective's time is saved when it runs beside compute."""
+    pipelining: float = 0.5
+    """How much of an activation's collective can run beside a product, chunk by chunk."""
 
     def __post_init__(self) -> None:
         for name, share in vars(self).items():
@@ -58,6 +60,10 @@ class Chip:
     launch_seconds: float = 1e-6
     efficiency: Efficiency = Efficiency()
 
+    def __post_init__(self) -> None:
+        if isinstance(self.domain, bool) or not isinstance(self.domain, int) or self.domain < 1:
+            raise ShardsimError(f"A node or slice of {self.domain!r} chips is impossible; give 1 or more.")
+
     def replace(self, **changes: Any) -> "Chip":
         """For instance `chip.replace(domain=256)`, for slices of 256 chips."""
         return dataclasses.replace(self, **changes)
@@ -73,13 +79,16 @@ def _gpu(name: str, *figures: Any, **more: Any) -> Chip:
     return Chip(name, *figures, **more)
 
 
+TYPICAL_GPU, TYPICAL_TPU = Efficiency(), Efficiency(network=0.3, pipelining=0.9)
+"""Where a fit starts from."""
+
 _GIB = 2**30
-_V4 = Efficiency(network=0.3)
-_V5E = Efficiency(network=0.3)
-_V5P = Efficiency(network=0.3)
-_V6E = Efficiency(network=0.3)
-_AMPERE = Efficiency()
-_HOPPER = Efficiency()
+_V4 = Efficiency(matmul=0.719, network=0.236, overlap=0.75, pipelining=0.9, memory=0.8)
+_V5E = Efficiency(matmul=0.795, network=0.224, overlap=0.739, pipelining=0.9, memory=0.806)
+_V5P = Efficiency(matmul=0.786, network=0.423, overlap=0.762, pipelining=0.923, memory=0.756)
+_V6E = Efficiency(matmul=0.57, network=0.3, overlap=0.746, pipelining=0.9, memory=0.797)
+_AMPERE = Efficiency(matmul=0.708, network=0.8, overlap=0.758, pipelining=0.499, memory=0.78)
+_HOPPER = Efficiency(matmul=0.55, network=0.886, overlap=0.86, pipelining=0.495, memory=0.836)
 
 CHIPS = {
     chip.name: chip

@@ -11,9 +11,10 @@ from shardsim.cost.chip_files import ChipLike, chip_of
 from shardsim.cost.chips import Chip
 from shardsim.cost.flops import is_heavy
 from shardsim.cost.fusion import is_rename
-from shardsim.cost.kernels import kernels_of, needed_flops, roofline
+from shardsim.cost.kernels import kernels_of
 from shardsim.cost.memory import memory_of
 from shardsim.cost.overlap import time_streams
+from shardsim.cost.roofline import needed_flops, roofline
 from shardsim.cost.units import format_seconds
 from shardsim.errors import ShardsimError
 from shardsim.planning.plan import Plan

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
+import jax.numpy as jnp
+
 from shardsim.program.graph import Node, Program, Value
 from shardsim.rules.op import Family, Op
 
@@ -45,6 +47,9 @@ class Fusion:
 
 
 def is_rename(op: Op) -> bool:
+    if op.name == "reduce_precision":  # remat marks what it saves by rounding it to its own format
+        own = jnp.finfo(op.results[0].dtype)
+        return (op.params["exponent_bits"], op.params["mantissa_bits"]) == (own.nexp, own.nmant)
     return op.family in _RENAMING or op.name in ("shard_map_in", "shard_map_out", "optimization_barrier")
 
 

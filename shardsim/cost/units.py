@@ -33,6 +33,8 @@ def read_quantity(given: object, what: str) -> float:
 
 def format_seconds(seconds: float) -> str:
     """To three figures."""
+    if not seconds:
+        return "0 s"
     unit, scale = (
         ("µs", 1e6) if abs(seconds) < 0.9995e-3 else ("ms", 1e3) if abs(seconds) < 0.9995 else ("s", 1)
     )

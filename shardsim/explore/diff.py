@@ -96,7 +96,7 @@ class Diff:
 
     def __repr__(self) -> str:
         sent = " to ".join(map(format_bytes, self.totals["bytes_sent"]))
-        return f"<Diff: {len(self.arguments):,} arguments and {len(self.lines):,} lines differ; sends go from {sent}>"
+        return f"<Diff: {len(self.arguments):,} arguments, {len(self.lines):,} lines; sends go from {sent}>"
 
 
 def diff(before: Plan, after: Plan, chip: ChipLike | None = None) -> Diff:

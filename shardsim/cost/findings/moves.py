@@ -73,7 +73,7 @@ def _trouble_with(plan: Plan, transfer: Transfer) -> tuple[str, str, str] | None
 
 
 def kept_weights(plan: Plan) -> Iterator[Finding]:
-    """Some weights must be gathered at any time. It is a trouble when many are, and they outweigh the rest."""
+    """A layer must be gathered to run. The trouble is when many are, and outweigh the activations."""
     memory = memory_of(plan)
     kept = [buffer for buffer in memory.live if buffer.part == "gathered weights"]
     if len(kept) > 2 and memory.gathered_weights > 1.25 * memory.activations:
@@ -101,8 +101,8 @@ def lost_updates(plan: Plan) -> Iterator[Finding]:
                 start in plan.program.constants or _is_bounded(plan.program, start)
             ):
                 message = (
-                    f"a write into {PlanStep(plan, index).outputs[0]} is dropped if its start along dimension "
-                    f"{dim} is out of range, where one device would clamp the start"
+                    f"a write into {PlanStep(plan, index).outputs[0]} is dropped if its start along "
+                    f"dimension {dim} is out of range, where one device would clamp the start"
                 )
                 fix = "clamp the start yourself, with jnp.clip"
                 yield Finding("lost-update", message, node.origin.source, fix, VALUES, 0, 1)
