@@ -1,7 +1,14 @@
 """The public interface. Everything here is `shardsim.<name>`."""
 
-from shardsim.cost.estimate import estimate
+from shardsim.cost.chip_files import chip_of
+from shardsim.cost.chips import CHIPS, Chip, Efficiency
+from shardsim.cost.estimate import Estimate, estimate
+from shardsim.cost.findings import Finding
+from shardsim.cost.memory import Memory
 from shardsim.errors import DeviceError, ShapeError, ShardingError, ShardsimError
+from shardsim.explore.diff import Diff, diff
+from shardsim.explore.rows import Sweep
+from shardsim.explore.sweep import sweep
 from shardsim.layout.mesh import Mesh, mesh_shapes
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.infer import infer
@@ -22,9 +29,16 @@ from shardsim.verify.inputs import random_inputs
 from shardsim.verify.report import Report
 
 __all__ = [
+    "CHIPS",
+    "Chip",
     "Collective",
     "DeviceError",
+    "Diff",
+    "Efficiency",
+    "Estimate",
+    "Finding",
     "Graph",
+    "Memory",
     "Mesh",
     "Plan",
     "Program",
@@ -34,11 +48,14 @@ __all__ = [
     "ShardingError",
     "ShardsimError",
     "Step",
+    "Sweep",
     "Tensor",
     "blocks",
     "check",
     "check_all",
+    "chip_of",
     "devices_for",
+    "diff",
     "estimate",
     "infer",
     "mesh_shapes",
@@ -48,5 +65,6 @@ __all__ = [
     "register_rule",
     "run",
     "specs_from_flax",
+    "sweep",
     "trace",
 ]

@@ -91,7 +91,9 @@ class Traffic:
                 for length, hop in enumerate(hops)
             ]
             self._messages[seen] = hops, chains
-        twin = self.program.twins[value]
+        # Only what users write, and constants, does XLA recognise as the same computation twice.
+        is_merged = value in self.program.constants or (hops and isinstance(hops[0], Written))
+        twin = self.program.twins[value] if is_merged else value
         for chain, messages in self._messages[seen][1]:
             if messages and (key := (twin, chain, scope)) not in self._made:
                 self._made.add(key)
@@ -143,6 +145,8 @@ def _uses(program: Program) -> Counter[Value]:
     uses = Counter(value for node in program.nodes for value in node.inputs)
     uses.update(value for node in program.nodes for region in node.regions for value in region.results)
     uses.update(program.body.results)
+    # XLA ranks values and indices together, so both travel even if one is then dropped.
+    uses.update(value for node in program.nodes if node.op.name == "top_k" for value in node.outputs)
     return uses
 
 

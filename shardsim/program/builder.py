@@ -77,7 +77,11 @@ class Builder:
         return op or self._ops.setdefault(key, describe(Op(name, params, *types, primitive=primitive)))
 
     def apply(self, op: Op, operands: Sequence[Operand]) -> Sequence[Operand]:
-        """Adds a node, unless the result is a constant or a spread scalar."""
+        """Adds a node, unless the result is empty, a constant or a spread scalar."""
+        if op.results and all(
+            0 in result.shape and isinstance(result.dtype, np.dtype) for result in op.results
+        ):
+            return [Constant(result, np.zeros(*result), is_uniform=True) for result in op.results]
         if op.family in _FOLDED and len(op.results) == 1 and op.name not in ("random_bits", "random_split"):
             constants = tuple([operand for operand in operands if isinstance(operand, Constant)])
             if len(constants) == len(operands):

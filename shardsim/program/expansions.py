@@ -38,6 +38,8 @@ def _unstack(x: jax.Array, *, axis: int) -> list[jax.Array]:
 
 
 def _tile(x: jax.Array, *, reps: Sequence[int]) -> jax.Array:
+    if all(rep == 1 for rep in reps):
+        return x
     interleaved = [size for pair in zip(reps, x.shape) for size in pair]
     copies = lax.broadcast_in_dim(x, interleaved, range(1, len(interleaved), 2))
     return copies.reshape([rep * size for rep, size in zip(reps, x.shape)])

@@ -83,28 +83,24 @@ class Lowering(Builder):
         return operand if self.type_of(operand).shape == shape else self.unary(lax.reshape_p, operand, shape)
 
     def broadcast(self, operand: Operand, shape: Shape, dims: Sequence[int]) -> Operand:
-        """HLO's broadcast only adds dimensions, so those that stretch are reshaped away first."""
+        """HLO's broadcast only adds dimensions. To stretch one, XLA reshapes it away and adds it anew."""
         source = self.type_of(operand).shape
         if math.prod(source) == math.prod(shape) and (shape == source or 0 not in shape):
             return self.reshape(operand, shape)
-        kept = tuple(dim for dim, size in zip(dims, source) if size == shape[dim])
+        stretched = [dim for dim, size in zip(dims, source) if size != shape[dim]]
+        unstretched = tuple(1 if dim in stretched else size for dim, size in enumerate(shape))
+        operand = self.unary(lax.broadcast_in_dim_p, operand, unstretched, broadcast_dimensions=tuple(dims))
+        if not stretched:
+            return operand
+        kept = tuple(dim for dim in range(len(shape)) if dim not in stretched)
         operand = self.reshape(operand, tuple(shape[dim] for dim in kept))
         return self.unary(lax.broadcast_in_dim_p, operand, shape, broadcast_dimensions=kept)
 
     def _pin_typed_layouts(self, equation: Any, results: Operands) -> None:
         """On Explicit axes, JAX constrains every result to the layout in its type."""
         for var, result in zip(equation.outvars, results):
-            sharding = getattr(var.aval, "sharding", None)
-            if (
-                isinstance(result, int)
-                and result in self.producers
-                and sharding
-                and sharding.mesh.explicit_axes
-            ):
-                pin = pin_of(sharding.spec, var.aval.shape)
-                some_are_auto = len(sharding.mesh.auto_axes) > 0
-                unset = frozenset(dim for dim, axes in enumerate(pin.dims) if some_are_auto and not axes)
-                self.pins.setdefault(result, pin._replace(open=unset))
+            if isinstance(result, int) and result in self.producers and (pin := _typed_pin(var.aval)):
+                self.pins.setdefault(result, pin)
 
 
 def type_of(atom: Any) -> Type:
@@ -119,6 +115,17 @@ def pin_of(spec: PartitionSpec, shape: Shape) -> Pin:
     )
     known = PartitionSpec(*(None if dim in unconstrained else entry for dim, entry in enumerate(entries)))
     return Pin(read_layout(known, shape), unconstrained)
+
+
+def _typed_pin(aval: Any) -> Pin | None:
+    """The layout in a type. It speaks of Explicit axes only, and leaves Auto ones free."""
+    sharding = getattr(aval, "sharding", None)
+    if not (sharding and sharding.mesh.explicit_axes):
+        return None
+    pin = pin_of(sharding.spec, aval.shape)
+    return pin._replace(
+        open=frozenset(dim for dim, axes in enumerate(pin.dims) if sharding.mesh.auto_axes and not axes)
+    )
 
 
 def pin_of_sharding(sharding: Any, shape: Shape) -> Pin | None:
@@ -181,11 +188,17 @@ def _reshape(low: Lowering, equation: Any, operands: Operands) -> Operands:
     return [low.reshape(operand, equation.outvars[0].aval.shape)]
 
 
-@lowers("sharding_constraint", "reshard")
+@lowers("sharding_constraint")
 def _constraint(low: Lowering, equation: Any, operands: Operands) -> Operands:
-    sharding = equation.params.get("sharding") or equation.params["dst_sharding"]
+    sharding = equation.params["sharding"]
     low.shardings.append(sharding)
     pin = pin_of_sharding(sharding, equation.outvars[0].aval.shape)
+    return [low.constrain(operands[0], pin)] if pin else operands
+
+
+@lowers("reshard")
+def _reshard(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    pin = _typed_pin(equation.outvars[0].aval)
     return [low.constrain(operands[0], pin)] if pin else operands
 
 
@@ -199,22 +212,4 @@ def _dynamic_update(low: Lowering, equation: Any, operands: Operands) -> Operand
     known = [start.literal if isinstance(start, Constant) else None for start in operands[2:]]
     return plain(
         low, equation, operands, starts=tuple(None if start is None else int(start) for start in known)
-    )
-
-
-@lowers("concatenate")
-def _concatenate(low: Lowering, equation: Any, operands: Operands) -> Operands:
-    if len(operands) == 1:
-        return operands
-    dim, result = equation.params["dimension"], type_of(equation.outvars[0])
-    producers = [low.producers.get(operand) if isinstance(operand, int) else None for operand in operands]
-    cuts = [node for node in producers if node and node.op.name == "slice"]
-    sources = {node.inputs[0] if node in cuts else operand for node, operand in zip(producers, operands)}  # type: ignore[union-attr]
-    if len(cuts) == len(operands) == 2 and len(sources) == 1 and cuts[0].op.operands[0] == result:
-        tail, head = (node.op.params for node in cuts)
-        if head["start_indices"][dim] == 0 and head["limit_indices"][dim] == tail["start_indices"][dim]:
-            params = {"dimension": dim, "shift": result.shape[dim] - tail["start_indices"][dim]}
-            return low.apply(low.op("roll", cuts[0].inputs, [result], params), cuts[0].inputs)
-    return plain(
-        low, equation, operands, of_slices=len(cuts) == len(operands) or len(cuts) >= len(sources) == 1
     )

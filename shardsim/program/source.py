@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ class Source(str):
     function: str
 
     def __new__(cls, file: str = "", line: int = 0, function: str = "") -> "Source":
-        self = super().__new__(cls, f"{os.path.basename(file)}:{line}" if file else "")
+        self = super().__new__(cls, f"{_short_name(file)}:{line}" if file else "")
         self.file, self.line, self.function = file, line, function
         return self
 
@@ -47,6 +48,13 @@ class Source(str):
         frames = (frame for frame, _ in traceback.walk_stack(None))
         frame = next(frame for frame in frames if not frame.f_code.co_filename.startswith(_INTERNAL))
         return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def _short_name(file: str) -> str:
+    """A notebook's cells are files with made-up names, so they go by their prompts: `In[3]`."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(file)
+    return cell[1] if cell else os.path.basename(file)
 
 
 class Origin:

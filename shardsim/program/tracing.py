@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from shardsim.errors import ShardingError, ShardsimError
 from shardsim.layout.mesh import Mesh, MeshLike
-from shardsim.program import calls, control  # noqa: F401  (they register their lowerings)
+from shardsim.program import calls, concatenation, control  # noqa: F401  (they register their lowerings)
 from shardsim.program.graph import Argument, Pin, Program, Traced
 from shardsim.program.lowering import Lowering, pin_of_sharding, type_of
 from shardsim.program.source import Origin, Source
@@ -29,9 +30,7 @@ def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
     args = jax.tree.map(lambda leaf: _abstract(leaf) if is_array(leaf) else leaf, args)
     paths, arrays = array_leaves(fn, args)
     mesh = _typed_like(Mesh.of(mesh), arrays)
-    with _under(mesh):
-        typed = [_as_traced(array, mesh) for array in arrays]
-        closed, shapes = jax.make_jaxpr(_on_arrays(fn, args), return_shape=True)(*typed)
+    closed, shapes = _make_jaxpr(_on_arrays(fn, args), arrays, mesh)
     consts, jaxpr = list(closed.consts), closed.jaxpr
     in_pins = [pin_of_sharding(array.sharding, array.shape) for array in arrays]
     out_pins: list[Pin | None] = [None] * len(jaxpr.outvars)
@@ -44,7 +43,7 @@ def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
 
     low = Lowering(Origin(None, None, Source.of(fn)), mesh.explicit, mesh.axis_names)
     parameters = [low.new_value(type_of(var)) for var in jaxpr.invars]
-    with _under(None):
+    with jax.set_mesh(None):
         program = low.finish(parameters, low.inline(jaxpr, parameters, consts))
     program.arguments = list(map(Argument, parameters, paths, in_pins, donated))
     program.name = getattr(fn, "__name__", None) or Source.of(fn).function
@@ -67,7 +66,8 @@ def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
 
 def _concrete_mesh(shardings: Sequence[Any]) -> jax.sharding.Mesh | None:
     meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
-    return next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.size), None)
+    concrete = (mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.size)
+    return next((mesh for mesh in concrete if isinstance(mesh.devices.flat[0], jax.Device)), None)
 
 
 def on_own_devices(program: Program, mesh: Mesh) -> Mesh:
@@ -149,23 +149,44 @@ def _typed_like(mesh: Mesh, arrays: Sequence[Any]) -> Mesh:
     return mesh if explicit == mesh.explicit else Mesh(mesh.shape, explicit=[*explicit])
 
 
-def _as_traced(array: jax.ShapeDtypeStruct, mesh: Mesh) -> jax.ShapeDtypeStruct:
+def _make_jaxpr(function: Callable[..., Any], arrays: Sequence[Any], mesh: Mesh) -> Any:
+    def under(context: Any) -> Any:
+        with _under(context):
+            typed = [_as_traced(array, context) for array in arrays]
+            return jax.make_jaxpr(function, return_shape=True)(*typed)
+
+    try:
+        return under(mesh.concrete or mesh.abstract())
+    except RuntimeError as error:
+        if "requires a non-empty mesh" not in str(error):
+            raise
+    # A jit whose shardings are bare PartitionSpecs insists on devices, though tracing never uses them.
+    stand_ins = np.array([_StandIn(index) for index in range(mesh.size)]).reshape(*mesh.shape.values())
+    return under(jax.sharding.Mesh(stand_ins, mesh.axis_names, mesh.axis_types))
+
+
+@dataclass(frozen=True)
+class _StandIn:
+    id: int
+    platform: str = "cpu"
+    device_kind: str = "cpu"
+    process_index: int = 0
+
+
+def _as_traced(array: jax.ShapeDtypeStruct, mesh: Any) -> jax.ShapeDtypeStruct:
     """Only Explicit axes show in types, so other shardings must not tie the trace to their mesh."""
     sharding = None
-    if mesh.explicit:
+    if mesh.explicit_axes:
         spec = array.sharding.spec if isinstance(array.sharding, NamedSharding) else PartitionSpec()
-        sharding = NamedSharding(mesh.abstract(), spec)
+        sharding = NamedSharding(mesh, spec)
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=array.weak_type)
 
 
 @contextlib.contextmanager
-def _under(mesh: Mesh | None) -> Iterator[None]:
+def _under(mesh: jax.sharding.Mesh | AbstractMesh) -> Iterator[None]:
     # JAX refuses to swap the user's own mesh for one of another size, except by way of none.
-    empty = AbstractMesh((), ())
-    with (
-        jax.sharding.use_abstract_mesh(empty),
-        jax.sharding.use_abstract_mesh(mesh.abstract() if mesh else empty),
-    ):
+    enter: Any = jax.sharding.use_abstract_mesh if isinstance(mesh, AbstractMesh) else jax.set_mesh
+    with jax.set_mesh(None), enter(mesh):
         yield
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from shardsim.layout.axes import Axes, Layout, Shape, block_shape, replicated
+from shardsim.layout.mesh import Mesh
 from shardsim.planning.plan import Plan
 from shardsim.planning.resharding.hops import Fill, Hops
 from shardsim.planning.resharding.routes import route
@@ -23,22 +24,28 @@ Tap = Callable[[int, str, Sequence[Any], Any], None]
 
 
 @dataclass
-class _Block:
+class DeviceBlock:
+    """What a kernel may know of its place on the mesh."""
+
     op: Op
     shapes: Sequence[Shape]
     layouts: Sequence[Layout]
     owed: Axes
-    mover: Mover
+    mesh: Mesh
+    position: Any
 
     def is_split(self, tensor: int, dim: int) -> bool:
         return bool(self.layouts[tensor][dim])
 
     def offset(self, tensor: int, dim: int) -> Any:
         layout = self.layouts[tensor]
-        return self.mover.index(layout[dim]) * block_shape(self.op.shapes[tensor], layout)[dim]
+        return (
+            self.mesh.index_along(layout[dim], self.position)
+            * block_shape(self.op.shapes[tensor], layout)[dim]
+        )
 
     def is_first_partial(self) -> Any:
-        return self.mover.index(self.owed) == 0
+        return self.mesh.index_along(self.owed, self.position) == 0
 
 
 class Executor:
@@ -67,7 +74,7 @@ class Executor:
             constant, layout = self.plan.program.constants[value], self.plan.layout_of(value)
             shape = constant.type.shape
             hops = route(shape, replicated(len(shape)), layout, self.plan.mesh.spanning_axes)
-            blocks[constant] = _evaluate(constant, blocks)
+            blocks[constant] = _evaluate(constant, blocks, self.plan.mesh)
             blocks[value] = self.after(
                 constant,
                 (Fill(block_shape(shape, layout)),) if hops and constant.is_uniform else hops,
@@ -102,7 +109,10 @@ class Executor:
             shapes = part.blocks or [
                 block_shape(kind.shape, layout) for kind, layout in zip(node.op.results, part.outputs)
             ]
-            computed = node.op.kernel(_Block(node.op, shapes, layouts, part.owed_by(0), self.mover), *inputs)
+            computed = node.op.kernel(
+                DeviceBlock(node.op, shapes, layouts, part.owed_by(0), self.plan.mesh, self.mover.position),
+                *inputs,
+            )
             outputs = list(computed) if isinstance(computed, list | tuple) else [computed]
         for value, output in zip(node.outputs, outputs, strict=True):
             blocks[value, "output"] = output
@@ -127,18 +137,14 @@ class Executor:
         return lax.while_loop(lambda carries: test(carries)[0], body, inputs)
 
 
-def _evaluate(constant: Constant, known: Blocks) -> Any:
+def _evaluate(constant: Constant, known: Blocks, mesh: Mesh) -> Any:
+    """The whole of a constant."""
     if constant not in known:
-        operands = [_evaluate(operand, known) for operand in constant.operands]
-        op = constant.op
+        op, operands = constant.op, [_evaluate(operand, known, mesh) for operand in constant.operands]
         if op is None:
             known[constant] = jnp.asarray(constant.literal, constant.type.dtype)
         else:
             assert op.kernel
             whole = [replicated(len(shape)) for shape in op.shapes]
-            known[constant] = (
-                op.kernel(_Block(op, [constant.type.shape], whole, (), None), *operands)
-                if operands
-                else op.bind()
-            )  # type: ignore[arg-type]
+            known[constant] = op.kernel(DeviceBlock(op, [constant.type.shape], whole, (), mesh, 0), *operands)
     return known[constant]

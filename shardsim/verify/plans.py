@@ -13,7 +13,7 @@ from shardsim.planning.plan import Plan
 from shardsim.program import rewriting
 from shardsim.program.graph import Pin
 from shardsim.program.source import Source
-from shardsim.program.tracing import is_array
+from shardsim.program.tracing import is_array, trace
 from shardsim.runtime.devices import Placement
 from shardsim.verify.compiler import Compiled, Specs, compile_on, tensor_like
 from shardsim.verify.hlo import Instruction, Module
@@ -36,6 +36,9 @@ class XlaProgram:
             else placement.mesh.axis_types
         )
         self.mesh = jax.sharding.Mesh(placement.mesh.devices, plan.mesh.axis_names, kinds)
+        self.program, self.is_tied_to_mesh = plan.program, bool(traced and traced.is_tied_to_mesh)
+        if traced:  # again, now on real devices: XLA is given the user's function, not our reading of it
+            self.program = trace(traced.function, *traced.args, mesh=self.mesh)
         body = plan.program.body
         if plan.propagated is None:
             self.types: list[Any] = list(plan.arguments.values())
@@ -88,11 +91,16 @@ def _spec(pin: Pin, tensor: Tensor) -> PartitionSpec:
 
 
 def compare_with_xla(report: Report, program: XlaProgram, placement: Placement) -> Compiled:
-    plan = program.plan
-    function, numbers = rewriting.tagged(plan.program.traced) if plan.program.traced else (plan.graph, {})
+    plan, again = program.plan, program.program
+    function, numbers = rewriting.tagged(again.traced) if again.traced else (plan.graph, {})
     assert function
     compiled = program.compile(function, keep_layouts=bool(numbers))
-    tags = [numbers.get(rewriting.path_of(node.origin)) for node in plan.program.nodes]
+    tags = [numbers.get(rewriting.path_of(node.origin)) for node in again.nodes]
+    if [node.op.name for node in again.nodes] != [node.op.name for node in plan.program.nodes]:
+        report.note(
+            "The function traces differently on real devices, so only its outputs' layouts are compared."
+        )
+        tags = []
     origins = {tag: node.origin for tag, node in zip(tags, plan.program.nodes)}
 
     def locate(instruction: Instruction) -> Source:
@@ -144,10 +152,11 @@ def _parted_layouts(plan: Plan, tags: Sequence[int | None], module: Module) -> t
                 known[sharding, len(shape)] = read_sharding(sharding, len(shape), plan.mesh)
             theirs[int(tag), shape].append(known[sharding, len(shape)])
     differences, compared = [], 0
+    read = {value for node in plan.program.nodes for value in node.inputs}
     for tag, node in zip(tags, plan.program.nodes):
         is_edge = node.regions or node.op.name in ("output", "carry", "shard_map_in", "shard_map_out")
         for value in node.outputs if tag is not None and not is_edge else ():
-            if found := theirs.get((tag or 0, plan.program.types[value].shape)):
+            if value in read and (found := theirs.get((tag or 0, plan.program.types[value].shape))):
                 compared += 1
                 if plan.layout_of(value) not in found:
                     other = "another device order" if found[-1] is None else plan.tensor(value, found[-1])

@@ -25,6 +25,19 @@ class Difference(NamedTuple):
         return f"{self.what}{f' at {self.source}' if self.source else ''}: {self.cause}"
 
 
+class Flow(NamedTuple):
+    """The bytes of one kind of collective over some axes, as this platform emits them."""
+
+    kind: str
+    axes: str
+    predicted: int
+    compiled: int
+
+    @property
+    def matches(self) -> bool:
+        return _is_close(self.predicted, self.compiled)
+
+
 class Side(NamedTuple):
     """The prediction, or XLA's own choice."""
 
@@ -57,8 +70,7 @@ class Report:
     traffic_matches: bool | None = None
     predicted: Side = field(default_factory=Side)
     xla: Side = field(default_factory=Side)
-    bytes_compared: tuple[int, int] = (0, 0)
-    """Predicted and compiled, as this platform emits them."""
+    flows: list[Flow] = field(default_factory=list)
     values_compared: int = 0
     """How many values had their layouts compared, intermediates included."""
     differences: list[Difference] = field(default_factory=list)
@@ -73,13 +85,19 @@ class Report:
     def compare_traffic(self, on_cpu: bool) -> None:
         """Compares the totals, and names each kind and axis on which the two sides part."""
         ours, theirs = (self._by_kind(side.collectives, on_cpu) for side in (self.predicted, self.xla))
-        self.bytes_compared = ours.total(), theirs.total()
+        self.flows = [Flow(*key, ours[key], theirs[key]) for key in ours | theirs]
         self.traffic_matches = _is_close(*self.bytes_compared)
-        for kind, axes in sorted(ours | theirs, key=lambda key: -abs(ours[key] - theirs[key])):
-            if not _is_close(ours[kind, axes], theirs[kind, axes]):
-                sizes = [format_bytes(side[kind, axes]) for side in (ours, theirs)]
-                cause = f"{kind} over {axes}: {sizes[0]} predicted, XLA sends {sizes[1]}"
-                self.differences.append(Difference("traffic", cause, self._parting_line(kind, axes, on_cpu)))
+        for flow in sorted(self.flows, key=lambda flow: -abs(flow.predicted - flow.compiled)):
+            if not flow.matches:
+                sizes = format_bytes(flow.predicted), format_bytes(flow.compiled)
+                cause = f"{flow.kind} over {flow.axes}: {sizes[0]} predicted, XLA sends {sizes[1]}"
+                line = self._parting_line(flow.kind, flow.axes, on_cpu)
+                self.differences.append(Difference("traffic", cause, line))
+
+    @property
+    def bytes_compared(self) -> tuple[int, int]:
+        """Predicted and compiled, as this platform emits them."""
+        return sum(flow.predicted for flow in self.flows), sum(flow.compiled for flow in self.flows)
 
     def _by_kind(self, collectives: Sequence[Collective], on_cpu: bool) -> Counter[tuple[str, str]]:
         sent: Counter[tuple[str, str]] = Counter()

@@ -40,10 +40,13 @@ def compare_values(
     else:
         report.note("The results hold NaN or infinity on one device too, so comparing them shows less.")
     allowed = _allowances(plan, inputs, expected, alone)
-    runs = {
-        "the plan": runner.padded_results(inputs),
-        "XLA's own sharded program": _execute(compiled, inputs),
-    }
+    runs = {"the plan": runner.padded_results(inputs)}
+    try:
+        runs["XLA's own sharded program"] = _execute(compiled, inputs)
+    except jax.errors.JaxRuntimeError as error:
+        report.note(
+            f"XLA's own sharded program fails to run, so only the plan's values are compared: {error}"
+        )
     for name, results in runs.items():
         found = [
             (i, text)
@@ -64,26 +67,27 @@ def _execute(compiled: Compiled, inputs: Arrays) -> list[jax.Array]:
 
 def _alone(xla: XlaProgram) -> tuple[jax.sharding.Mesh, Traced]:
     """A mesh of one device, and the function traced for it."""
-    traced, mesh = xla.plan.program.traced, xla.mesh
+    traced, mesh = xla.program.traced, xla.mesh
     assert traced
     one = jax.sharding.Mesh(
         np.reshape(mesh.local_devices[:1], (1,) * mesh.devices.ndim), mesh.axis_names, mesh.axis_types
     )
-    again = trace(traced.function, *traced.args, mesh=one.abstract_mesh).traced
+    again = trace(traced.function, *traced.args, mesh=one).traced
     assert again
     return one, again
 
 
 def _one_device(report: Report, xla: XlaProgram) -> Callable[[Arrays], list[np.ndarray]]:
-    graph, traced = xla.plan.graph, xla.plan.program.traced
+    graph, traced = xla.plan.graph, xla.program.traced
     if graph:
         return lambda inputs: list(map(values.on_host, graph(*inputs)))
     assert traced
-    if traced.is_tied_to_mesh:
+    is_tied = xla.is_tied_to_mesh
+    if is_tied:
         report.note(
             "The function names its mesh or uses shard_map, so the reference runs replicated on that mesh."
         )
-    mesh, traced = (xla.mesh, traced) if traced.is_tied_to_mesh else _alone(xla)
+    mesh, traced = (xla.mesh, traced) if is_tied else _alone(xla)
     compiled = _unsharded(mesh, rewriting.unconstrained(traced), xla, len(xla.out_specs))
     return lambda inputs: list(map(values.on_host, _execute(compiled, inputs)))
 
@@ -120,8 +124,8 @@ def _allowances(
 
 
 def _first_in_xla(xla: XlaProgram, inputs: Arrays) -> Source | None:
-    traced = xla.plan.program.traced
-    if traced is None or traced.is_tied_to_mesh:
+    traced = xla.program.traced
+    if traced is None or xla.is_tied_to_mesh:
         return None
     one, again = _alone(xla)
     (function, sources), (reference, its_sources) = map(rewriting.with_intermediates, (traced, again))

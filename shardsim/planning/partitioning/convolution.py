@@ -1,6 +1,7 @@
 """Convolutions: products whose spatial dimensions need halos."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 from shardsim.layout.axes import Layout, count, joined, replicated, up_to, with_dims
@@ -8,7 +9,7 @@ from shardsim.planning.partitioning.base import Outcome, Partition, handles
 from shardsim.planning.partitioning.dot import LHS, OUT, RHS, Dim, Dims, Product, at, solve
 from shardsim.planning.partitioning.windows import view_for, with_views
 from shardsim.planning.resharding.held import Held
-from shardsim.planning.resharding.hops import View
+from shardsim.planning.resharding.hops import Halo, View
 from shardsim.rules.contraction import convolution_windows
 from shardsim.rules.op import Family, Op
 from shardsim.rules.windows import Window
@@ -93,6 +94,8 @@ def _split_window(
                 -window.low, part.size * window.window_dilation, width, window.base_dilation
             )
     image = with_views(image.masked(at(LHS, product.dims.contracted)), image.layout, views)
+    fresh = [replace(hop, purpose="split window") if isinstance(hop, Halo) else hop for hop in image.hops]
+    image = image._replace(hops=tuple(fresh))  # XLA does not share these with the forward pass's halos
     axes = joined(*(kernel.layout[dim] for dim in at(RHS, summed)))
     return Outcome.local([image, kernel.masked(at(RHS, summed))], groups[OUT], wanted).reduced([axes])
 

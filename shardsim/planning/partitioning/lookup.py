@@ -137,10 +137,11 @@ def _along_batch(access: Access, solve: Solver) -> Outcome | None:
 
 def _along_windows(access: Access, solve: Solver) -> Outcome | None:
     """Dimensions of the table that every lookup covers in full, such as an embedding's width."""
-    table, full = access.table, access.lookup.full
-    layout = _carried(table.layout, full, len(access.slices.shape))
-    if not any(layout):
+    table = access.table
+    full = [(t, s) for t, s in access.lookup.full if table.layout[t]]
+    if not full:
         return None
+    layout = _carried(table.layout, full, len(access.slices.shape))
     slices = Grouping.on(
         combined(layout, access.slices.layout) or layout, [s for _, s in full], table.devices
     )
@@ -183,7 +184,10 @@ def _along_picks(access: Access, solve: Solver) -> Outcome | None:
     if not any(layout):
         return None
     index_dims, slice_dims = zip(*lookup.picks)
-    slices = Grouping.on(combined(layout, access.slices.layout) or layout, slice_dims, indices.devices)
+    merged = combined(layout, access.slices.layout) or layout
+    slices = Grouping.on(
+        with_dims(merged, slice_dims, [layout[s] for s in slice_dims]), slice_dims, indices.devices
+    )
     by_table = _copied(access.table, slices, [*lookup.single, *(t for t, _ in lookup.full)])
     by_index = indices.grouped_on(index_dims).like(slices)
     if not access.reduction:

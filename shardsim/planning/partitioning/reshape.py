@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import gcd, prod
 
-from shardsim.layout.axes import Layout, Shape, count, deal, joined, replicated, with_dims
+from shardsim.layout.axes import Layout, Shape, count, deal, joined, replicated, shards, with_dims
 from shardsim.planning.partitioning.base import Partition, computed_as, handles
 from shardsim.planning.partitioning.windows import with_views
 from shardsim.planning.resharding.grouping import combined, tiles
@@ -19,7 +19,11 @@ def _reshape(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partit
     for layout in (result.layout, carried(operand.shape, result.shape, operand.layout)):
         needed = None if layout is None else carried(result.shape, operand.shape, layout)
         if layout is not None and needed is not None and tiles(needed) == tiles(layout):
-            return computed_as([operand.to(needed)], [layout], wanted)
+            # If the axes had to change places to fit the operand, the result comes out in that order.
+            if joined(*needed) != joined(*layout):
+                layout = deal(joined(*needed), shards(layout))
+            if joined(*needed) == joined(*layout):
+                return computed_as([operand.to(needed)], [layout], wanted)
     if realigned := _realigned(operand, result):
         return realigned
     kept, layout = replicated(len(operand.shape)), replicated(len(result.shape))

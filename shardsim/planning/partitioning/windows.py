@@ -71,7 +71,9 @@ def _window(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partiti
         return computed_as([_windowed(op, operands[0], layout), *operands[1:]], [layout], wanted)
     working = whole_on(layout, op.rule.whole)
     inputs = [x if not x.shape or x.layout == working else x.to(layout).to(working) for x in operands]
-    return computed_as(inputs, [working] * len(wanted), wanted)
+    found = computed_as(inputs, [working] * len(wanted), wanted)
+    # XLA's own blocks are only ever their share of the windows, so the whole is not there to be reused.
+    return dataclasses.replace(found, results=[result._replace(stops=()) for result in found.results])
 
 
 @handles(Family.WINDOW_SCATTER)

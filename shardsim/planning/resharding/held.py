@@ -76,7 +76,8 @@ class Held(NamedTuple):
             return self._replace(layout=layout, hops=(Fill(block_shape(self.shape, layout)),))
         if self.stops and self.stops[-1][0] == layout:  # XLA remembers where it came from
             return self._replace(layout=layout, hops=self.hops[: self.stops[-1][1]], stops=self.stops[:-1])
-        hops = (*self.hops, *route(self.shape, self.layout, layout, self.devices))
+        groups = tuple([(grouping.axes, grouping.devices) for grouping in self.groupings])
+        hops = (*self.hops, *route(self.shape, self.layout, layout, self.devices, groups))
         return self._replace(layout=layout, hops=hops, stops=(*self.stops, (self.layout, len(self.hops))))
 
     def whole_on(self, dims: Iterable[int]) -> "Held":

@@ -3,6 +3,7 @@
 Hops speak of blocks and axes alone, so they mean the same inside any group of devices.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -35,6 +36,10 @@ class Send(NamedTuple):
 
 @dataclass(frozen=True)
 class Hop:
+    purpose: Hashable = field(default=None, kw_only=True, repr=False)
+    """XLA reuses a reshard only for the same target in the same groups of devices. It never merges
+    collectives that merely look alike, so hops with different purposes are different hops."""
+
     def sends(self) -> list[Send]:
         return []
 

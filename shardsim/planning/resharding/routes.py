@@ -6,6 +6,7 @@ axes make those pieces decides only whether a permute is needed as well.
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from shardsim.layout.axes import (
@@ -30,24 +31,31 @@ from shardsim.planning.resharding.hops import Exchange, Gather, Hop, Hops, Permu
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def route(shape: Shape, source: Layout, target: Layout, devices: Axes) -> Hops:
-    return _Router(shape, devices).route(source, target)
+def route(shape: Shape, source: Layout, target: Layout, devices: Axes, groups: Hashable = ()) -> Hops:
+    """`groups` identifies the groups of devices inside each of which this happens."""
+    return _Router(shape, devices, groups).route(source, target)
 
 
 class _Router(NamedTuple):
     shape: Shape
     devices: Axes
+    groups: Hashable = None
+    """None inside a strategy, whose intermediate results no other reshard can reuse."""
 
     def route(self, source: Layout, target: Layout) -> Hops:
-        direct = self.direct(source, target)
-        if direct is not None:
-            return direct
-        whole = replicated(len(source))
-        gathers = [
-            dataclasses.replace(hop, is_last_resort=True) if isinstance(hop, Gather) else hop
-            for hop in self.gather(source, whole)
-        ]
-        return (*gathers, *self.slice(whole, target))
+        hops = self.direct(source, target)
+        if hops is None:
+            whole = replicated(len(source))
+            gathers = [
+                dataclasses.replace(hop, is_last_resort=True) if isinstance(hop, Gather) else hop
+                for hop in self.route(source, whole)
+            ]
+            hops = (*gathers, *self.slice(whole, target))
+        if self.groups is None:
+            return hops
+        return tuple(
+            [hop if hop.purpose else dataclasses.replace(hop, purpose=(self.groups, target)) for hop in hops]
+        )
 
     def direct(self, source: Layout, target: Layout) -> Hops | None:
         """None where XLA finds no better way than to replicate the tensor."""
@@ -138,6 +146,9 @@ class _Router(NamedTuple):
         for giver, taker in together:
             kept = count(source[taker])
             staying, moving = deal(source[giver], [kept, count(source[giver]) // kept])
+            if (reordered := joined(staying, moving)) != source[giver]:
+                ready = with_dims(source, [giver], [reordered])
+                return *self.permute(source, ready), *self.exchange(ready, target, swaps)
             after = with_dims(after, [giver, taker], [staying, joined(source[taker], moving)])
             before += self.aligned(source, taker, after[taker])
             block[taker] = ceil_div(self.shape[taker], count(after[taker])) * count(moving)
@@ -201,7 +212,10 @@ class _Router(NamedTuple):
         hops = _Router(shape, self.devices).direct(start, end)
         if hops is None:
             return None
-        return Reshape(block_shape(shape, start)), *hops, Reshape(block_shape(self.shape, target))
+        # Axes of sizes 3 and 2 cannot be cut into 2 pieces and 3 without changing places.
+        first, last = ((*x[:dim], joined(x[dim], x[dim + 1]), *x[dim + 2 :]) for x in (start, end))
+        split, merge = Reshape(block_shape(shape, start)), Reshape(block_shape(self.shape, target))
+        return *self.permute(source, first), split, *hops, merge, *self.permute(last, target)
 
     def by_groups(self, source: Layout, target: Layout) -> Hops | None:
         """Leaves alone the dimensions that have the right number of pieces already."""

@@ -1,0 +1,77 @@
+"""Compares random programs, meshes and layouts with XLA, and prints the agreement rates.
+
+python scripts/fuzz.py --count 2000
+python scripts/fuzz.py --corpus --count 200      # the test corpus under random layouts
+python scripts/fuzz.py --first 17 --count 1 --details  # look at one seed
+"""
+
+import os
+import sys
+import traceback
+from collections import Counter
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import corpus
+import jax
+import random_programs
+from absl import app, flags, logging
+
+import shardsim as ss
+
+COUNT = flags.DEFINE_integer("count", 200, "How many programs.", lower_bound=1)
+FIRST = flags.DEFINE_integer("first", 0, "The first seed.", lower_bound=0)
+CORPUS = flags.DEFINE_bool("corpus", False, "Shuffle the corpus's layouts instead of generating programs.")
+VALUES = flags.DEFINE_bool("values", True, "Also run each program, and compare its values.")
+LENGTH = flags.DEFINE_integer("length", 4, "The most ops in a generated program.", lower_bound=1)
+DETAILS = flags.DEFINE_bool("details", False, "Print each plan's steps and XLA's collectives.")
+
+
+def compare(seed: int) -> Counter[str]:
+    case = corpus.shuffled(seed) if CORPUS.value else random_programs.generate(seed, LENGTH.value)
+    try:
+        plan = ss.predict(case.fn, *case.args, mesh=case.mesh, in_specs=case.in_specs)
+        report = ss.check(plan, compare_values=VALUES.value)
+    except Exception:
+        print(f"{seed} {case.name} crashed:\n{traceback.format_exc(limit=-3)}")
+        return Counter(crashed=1)
+    ours, theirs = (size + 1024 for size in report.bytes_compared)
+    wrong = [d.cause for d in report.differences if d.what == "values"]
+    found = {
+        "every layout as XLA's": report.layouts_match is not False,
+        "traffic within 10%": bool(report.traffic_matches),
+        "traffic within 2x": 0.5 <= ours / theirs <= 2,
+        "with a step flagged as unknown": bool(plan.unknown),
+        "wrong values from the plan": any("the plan" in cause for cause in wrong),
+        "wrong values from XLA": any("XLA" in cause for cause in wrong),
+    }
+    if wrong or report.layouts_match is False or not report.traffic_matches:
+        print(f"{seed} {case.name} on {plan.mesh}, {ours / theirs:.2f}x: {report.differences[0]}", flush=True)
+    if DETAILS.value:
+        print(
+            *plan.steps,
+            "XLA:",
+            *(f"  {c.source} {c}" for c in report.xla.collectives),
+            *report.differences,
+            sep="\n",
+        )
+    return Counter({name: int(holds) for name, holds in found.items()})
+
+
+def main(_: list[str]) -> int:
+    logging.set_verbosity(logging.WARNING)
+    totals: Counter[str] = Counter(crashed=0)
+    for seed in range(FIRST.value, FIRST.value + COUNT.value):
+        totals.update(compare(seed))
+        if seed % 50 == 0:
+            jax.clear_caches()
+    print(f"JAX {jax.__version__}, {COUNT.value} programs:")
+    for name, count in totals.items():
+        print(f"  {name}: {count} ({count / COUNT.value:.1%})")
+    return int(totals["crashed"] + totals["wrong values from the plan"] > 0)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,172 @@
+"""Adds sharding constraints to a traced function, at places that its graph names."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardsim.errors import ShapeError
+from shardsim.program.graph import Node, Pin, Program, Value
+from shardsim.program.lowering import type_of
+from shardsim.program.rewriting import Path, path_of
+from shardsim.program.tracing import is_array
+from shardsim.rules.op import Op
+from shardsim.rules.registry import describe
+
+
+class Site(NamedTuple):
+    """One operand of a node, as that node alone reads it, or else its result."""
+
+    node: int
+    operand: int | None = None
+
+    def value(self, program: Program) -> Value:
+        node = program.nodes[self.node]
+        return node.outputs[0] if self.operand is None else node.inputs[self.operand]
+
+
+def can_constrain(program: Program, site: Site) -> bool:
+    """Lowering makes values that the jaxpr has no name for, and those are out of reach."""
+    node, value = program.nodes[site.node], site.value(program)
+    equation = node.origin.equation
+    if (
+        equation is None
+        or node.manual
+        or node.regions
+        or (program.slots[value] != value and site.operand is None)
+    ):
+        return False
+    if site.operand is None:
+        atoms = equation.outvars if _last_nodes(program).get(node.origin) is node else []
+        return len(atoms) == 1 and type_of(atoms[0]) == program.types[value]
+    return (
+        equation.primitive.name == node.op.name
+        and type_of(equation.invars[site.operand]) == program.types[value]
+    )
+
+
+@Program.derives
+def _last_nodes(program: Program) -> dict[object, Node]:
+    """For each call of an equation, the node that gives its result."""
+    return {node.origin: node for node in program.nodes if node.op.name not in ("output", "carry")}
+
+
+def constrained(
+    program: Program, inside: Mapping[Site, PartitionSpec], results: Sequence[PartitionSpec | None]
+) -> Callable[..., Any]:
+    """The program's function, with constraints at the sites `inside` and on its flat `results`."""
+    traced = program.traced
+    assert traced
+    mesh = traced.named_mesh or traced.mesh.abstract()
+    wanted: defaultdict[Path, dict[int | None, PartitionSpec]] = defaultdict(dict)
+    for site, spec in inside.items():
+        wanted[path_of(program.nodes[site.node].origin)][site.operand] = spec
+
+    def constrain(array: Any, spec: PartitionSpec | None) -> Any:
+        return array if spec is None else jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+
+    @functools.cache
+    def template(aval: Any, spec: PartitionSpec) -> Any:
+        return jax.make_jaxpr(lambda array: constrain(array, spec))(aval).eqns[0]
+
+    def change(equation: Any, path: Path) -> list[Any]:
+        def between(source: Any, target: Any, spec: PartitionSpec) -> Any:
+            made = template(source.aval, spec)
+            return equation.replace(
+                invars=[source],
+                outvars=[target],
+                primitive=made.primitive,
+                params=made.params,
+                effects=made.effects,
+            )
+
+        before, after, operands, outputs = [], [], list(equation.invars), list(equation.outvars)
+        for position, spec in wanted.get(path, {}).items():
+            if position is None:
+                outputs[0] = Var(outputs[0].aval)
+                after.append(between(outputs[0], equation.outvars[0], spec))
+            else:
+                operands[position] = Var(operands[position].aval)
+                before.append(between(equation.invars[position], operands[position], spec))
+        if not before and not after:
+            return [equation]
+        return [*before, equation.replace(invars=operands, outvars=outputs), *after]
+
+    jaxpr = _rewritten(traced.jaxpr, change) if wanted else traced.jaxpr
+    types = [program.types[argument.value] for argument in program.arguments]
+    paths = [argument.path for argument in program.arguments]
+
+    @functools.wraps(traced.function, updated=())
+    def function(*args: Any) -> Any:
+        arrays = [leaf for leaf in jax.tree.leaves(args) if is_array(leaf)]
+        if len(arrays) != len(types):
+            raise ShapeError(
+                f"This function was made for {len(types)} arrays, and got {len(arrays)}. {_AGAIN}"
+            )
+        for path, kind, found in zip(paths, types, map(jax.typeof, arrays)):
+            if (found.shape, found.dtype) != kind:
+                raise ShapeError(
+                    f"This function was made for {path} of {kind.dtype}{list(kind.shape)}, "
+                    f"and got {found.dtype}{list(found.shape)}. {_AGAIN}"
+                )
+        outputs = jax.core.eval_jaxpr(jaxpr, traced.consts, *arrays)
+        return traced.out_tree.unflatten(list(map(constrain, outputs, results)))
+
+    return function
+
+
+_AGAIN = "Search again with the new arguments."
+
+
+def _rewritten(value: Any, change: Callable[[Any, Path], list[Any]], around: Path = ()) -> Any:
+    if isinstance(value, Jaxpr):
+        equations = []
+        for equation in value.eqns:
+            path = (id(equation), *around)
+            params = {name: _rewritten(param, change, path) for name, param in equation.params.items()}
+            equations += change(equation.replace(params=params), path)
+        return value.replace(eqns=equations)
+    if isinstance(value, ClosedJaxpr):
+        return value.replace(jaxpr=_rewritten(value.jaxpr, change, around))
+    if isinstance(value, tuple) and any(isinstance(item, Jaxpr | ClosedJaxpr) for item in value):
+        items = [_rewritten(item, change, around) for item in value]
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
+    return value
+
+
+def with_constrained_operands(program: Program, pins: Mapping[Site, Pin]) -> Program:
+    """The graph that `constrained` would trace to, for trying constraints without tracing.
+
+    Values keep their numbers. The result can be planned and costed, but not run: its regions are unchanged.
+    """
+    types, slots, twins, homes = (
+        list(x) for x in (program.types, program.slots, program.twins, program.homes)
+    )
+    own_pins, firsts = dict(program.pins), dict[object, Value]()
+    op_for = functools.cache(
+        lambda kind, pin: describe(Op("sharding_constraint", {"pin": pin}, (kind,), (kind,)))
+    )
+    runs = [[node] for node in program.nodes]
+    for site, pin in pins.items():
+        *added, node = runs[site.node]
+        source, value = site.value(program), len(types)
+        types.append(types[source])
+        slots.append(value)
+        twins.append(firsts.setdefault((twins[source], pin), value))
+        homes.append(node.scope.hoisted(homes[source]))
+        own_pins[value] = pin
+        inputs = tuple(value if at == site.operand else old for at, old in enumerate(node.inputs))
+        constraint = Node(op_for(types[source], pin), (source,), (value,), node.origin, node.scope)
+        runs[site.node] = [*added, constraint, dataclasses.replace(node, inputs=inputs)]
+    nodes = [node for run in runs for node in run]
+    position = {node: index for index, node in enumerate(nodes)}
+    post_order = [position[node] for index in program.post_order for node in runs[index]]
+    return dataclasses.replace(
+        program, types=types, slots=slots, twins=twins, homes=homes, pins=own_pins, nodes=nodes,
+        post_order=post_order, _derived={},
+    )  # fmt: skip
