@@ -1,0 +1,84 @@
+"""The templates, and pictures as SVG. Whatever a template prints is escaped."""
+
+import base64
+import functools
+import hashlib
+import math
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from shardsim.cost.units import format_seconds
+from shardsim.layout.tensor import Tensor
+from shardsim.planning.step import format_bytes
+from shardsim.views.blocks import plural
+from shardsim.views.pictures.drawing import Label, Picture, Shape, framed
+from shardsim.views.text import plain
+
+_MARGIN = 12
+
+
+def _printable(value: Any) -> Any:
+    """Control codes and marks that reverse text are shown as escapes, as they are in the terminal."""
+    is_safe = isinstance(value, Markup) or not isinstance(value, str) or value.isprintable()
+    return value if is_safe else plain(value).plain
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("shardsim.views"),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update(
+        bytes=format_bytes,
+        seconds=format_seconds,
+        number="{:,}".format,
+        percent="{:.0%}".format,
+        plural=plural,
+        svg=svg_of,
+        data_uri=_data_uri,
+        digest=_digest,
+        on=Tensor.on,
+    )
+    environment.globals["render"] = render
+    return environment
+
+
+def render(template: str, **context: Any) -> Markup:
+    return Markup(_environment().get_template(template).render(context))
+
+
+def svg_of(picture: Picture) -> Markup:
+    """To sit inside HTML, whose text colour it takes. It has no script, style sheet or id."""
+    drawing = framed(picture.drawing, _MARGIN)
+    leaves = list(drawing.leaves())
+    return render(
+        "picture.svg",
+        width=math.ceil(drawing.width),
+        height=math.ceil(drawing.height),
+        description=picture.description,
+        shapes=[leaf for leaf in leaves if isinstance(leaf[2], Shape)],
+        labels=[leaf for leaf in leaves if isinstance(leaf[2], Label) and leaf[2].text],
+    )
+
+
+def standing_alone(svg: Markup) -> Markup:
+    """As a file. It brings its own background, so it is legible even where the theme is misreported."""
+    opening, _, rest = svg.partition("\n")
+    return render("file.svg", opening=opening, rest=rest)
+
+
+def _data_uri(svg: Markup) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(standing_alone(svg).encode()).decode()
+
+
+def _digest(template: str) -> str:
+    """The page's security policy lets only this one script run."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(render(template).encode()).digest()).decode()

@@ -1,0 +1,131 @@
+"""A plan with its repetition folded away: what is left is about as long as the user's source."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shardsim.layout.tensor import Tensor
+from shardsim.planning.plan import Plan, PlanStep
+from shardsim.planning.step import Collective
+
+_LAYER_NUMBER = re.compile(r"(?<![^/_])\d+(?![^/])")  # blocks/3/q and Dense_3/kernel, but not norm1
+
+
+@dataclass(eq=False)
+class Ops:
+    """Steps of one line that do the same to the same layouts."""
+
+    step: PlanStep
+    is_backward: bool
+    count: int = 0
+    reads: dict[str, None] = field(default_factory=dict)
+    """The paths of the arguments among their operands."""
+    sent: Counter[str] = field(default_factory=Counter)
+    """Bytes, under names such as `all-gather(data)`."""
+
+    @property
+    def keywords(self) -> list[str]:
+        """What a search can find them by."""
+        step = self.step
+        tensors = map(str, dict.fromkeys([*step.given, *step.inputs, *step.outputs, *step.results]))
+        return [step.source, step.op, *tensors, *self.sent, *folded_paths(self.reads) | self.reads]
+
+
+@dataclass(eq=False)
+class Sends:
+    """Collectives that differ only in the layer that they serve."""
+
+    collective: Collective
+    step: PlanStep
+    ops: Ops
+    calls: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.collective.kind}({','.join(self.collective.axes)})"
+
+    @property
+    def total_bytes(self) -> int:
+        return self.calls * self.collective.bytes_sent
+
+
+class Tensors(NamedTuple):
+    """Arguments or results that differ only in their layer's number."""
+
+    role: str
+    name: str
+    paths: list[str]
+    tensor: Tensor
+
+    @property
+    def local_bytes(self) -> int:
+        return len(self.paths) * self.tensor.local_bytes
+
+
+class Outline:
+    def __init__(self, plan: Plan) -> None:
+        ops_of = _folded_ops(plan)
+        self.ops = list(dict.fromkeys(ops_of.values()))
+        """In program order."""
+        self.sends = _folded_sends(plan, ops_of)
+        """The costliest first."""
+        self.tensors = [
+            *_folded_tensors("argument", plan.arguments.items()),
+            *_folded_tensors("result", zip(plan.result_paths, plan.results)),
+        ]
+
+
+def folded_paths(paths: Iterable[str]) -> dict[str, list[str]]:
+    """`blocks/0/q` and `blocks/1/q` go under `blocks/*/q`. A path with no sibling keeps its name."""
+    alike = defaultdict(list)
+    for path in paths:
+        head, slash, rest = path.partition("/")
+        # A leading number is a position among the outputs, not a layer.
+        alike[
+            head + slash + _LAYER_NUMBER.sub("*", rest) if head.isdecimal() else _LAYER_NUMBER.sub("*", path)
+        ].append(path)
+    return {pattern if len(found) > 1 else found[0]: found for pattern, found in alike.items()}
+
+
+def _folded_tensors(role: str, named: Iterable[tuple[str, Tensor]]) -> list[Tensors]:
+    paths = defaultdict(list)
+    for path, tensor in named:
+        paths[tensor].append(path)
+    folds = [Tensors(role, *fold, tensor) for tensor in paths for fold in folded_paths(paths[tensor]).items()]
+    return sorted(folds, key=lambda fold: -fold.local_bytes)
+
+
+def _folded_ops(plan: Plan) -> dict[int, Ops]:
+    """By node. Ops and partitions are interned, so only the first step of each kind is ever built."""
+    paths = {argument.value: argument.path for argument in plan.program.arguments}
+    by_identity: dict[object, Ops] = {}
+    by_looks: dict[object, Ops] = {}
+    ops_of = {}
+    for index in plan.steps._nodes:
+        node = plan.program.nodes[index]
+        source, is_backward = node.origin.source, node.origin.is_backward
+        place = source.file, source.line, is_backward
+        if (identity := (place, node.op, plan.partitions[index])) not in by_identity:
+            step = PlanStep(plan, index)
+            looks = place, step.op, step.given, step.inputs, step.outputs, step.results
+            by_identity[identity] = by_looks.setdefault(looks, Ops(step, is_backward))
+        ops = ops_of[index] = by_identity[identity]
+        ops.count += 1
+        for value in node.inputs:
+            if value in paths:
+                ops.reads[paths[value]] = None
+    return ops_of
+
+
+def _folded_sends(plan: Plan, ops_of: dict[int, Ops]) -> list[Sends]:
+    folds: dict[object, Sends] = {}
+    for transfer, collective in zip(plan.traffic.transfers, plan.collectives, strict=True):
+        ops = ops_of[transfer.node]
+        key = ops, collective.kind, collective.axes, collective.bytes_sent, collective.reason
+        if key not in folds:
+            folds[key] = Sends(collective, PlanStep(plan, transfer.node), ops)
+        folds[key].calls += collective.count
+        ops.sent[folds[key].name] += collective.total_bytes
+    return sorted(folds.values(), key=lambda sends: -sends.total_bytes)

@@ -1,0 +1,1 @@
+"""Results as `Drawing`s, which a template turns into SVG."""
