@@ -1,6 +1,7 @@
 """Rank every mesh shape of some devices by step time, among those that fit."""
 
 import argparse
+import gc
 
 import shardsim as ss
 from shardsim.cli import targets
@@ -16,6 +17,8 @@ EXAMPLES = f"""\
 {targets.HELP}
 A sweep builds the program once, with axes of size 1. The exit status is 1 if no mesh works.
 """
+# Every plan is kept, so at Python's own pace a fifth of the time goes to collections that free nothing.
+_NEW_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
     chip = chip_of(args.chip)
     chip = chip if args.slice_size is None else chip.replace(domain=args.slice_size)
     axes = args.axes.replace(",", " ").split() if args.axes else None
+    gc.set_threshold(_NEW_OBJECTS_BETWEEN_COLLECTIONS)
     with program_of(args, axes) as (fn, arguments, mesh, in_specs, out_specs, donated), progress("Sweeping"):
         if mesh is None:
             raise ss.ShardsimError(f"{args.target} names no mesh. Give its axes, as in --axes data,model.")

@@ -11,6 +11,7 @@ from shardsim.cost.sizes import bytes_of
 from shardsim.layout.axes import Layout
 from shardsim.planning.partitioning import Partition
 from shardsim.planning.plan import Plan
+from shardsim.planning.resharding.grouping import tiles
 from shardsim.planning.resharding.held import Held
 from shardsim.program.graph import Value
 from shardsim.rules.op import Family, Op
@@ -25,6 +26,8 @@ class Copy(NamedTuple):
     value: Value
     node: int
     layout: Layout
+    is_gathered: bool = False
+    """An operand, joined from its pieces."""
 
 
 class _Move(NamedTuple):
@@ -46,6 +49,7 @@ def copies_of(plan: Plan) -> list[Copy]:
         before, after = moves(node.op, plan.partitions[index])
         for position, layout, size, passing in before:
             value = node.inputs[position]
+            is_gathered = tiles(layout) < tiles(plan.layout_of(value))
             if passing:
                 copies.append(Copy(tick + BRING, tick + BRING, passing, value, index, layout))
             if node.op.family is Family.HANDOVER and not is_rename(node.op):
@@ -56,25 +60,20 @@ def copies_of(plan: Plan) -> list[Copy]:
             start = min([tick, *(lifetimes.spans[s][0] for s in node.scope.outwards() if s.parent is scope)])
             # XLA makes each copy once, and keeps it for its last reader.
             key = program.twins[value], layout, scope
-            first = brought.get(key)
-            brought[key] = (
-                first._replace(end=max(first.end, end))
-                if first
-                else Copy(start, end, size, value, index, layout)
-            )
+            first = brought.get(key) or Copy(start, end, size, value, index, layout, is_gathered)
+            brought[key] = first._replace(end=max(first.end, end))
         for position, layout, size, passing in after:
             value = node.outputs[position]
             if index in fusion.fused:
                 held = plan.partitions[index].results[position]
                 end = max(lifetimes.last_read[value], tick + DELIVER)
                 copies.append(Copy(tick + DELIVER, end, held.block_bytes, value, index, held.layout))
-            if max(size, passing):
-                copies.append(Copy(tick + WORK, tick + DELIVER, max(size, passing), value, index, layout))
+            copies.append(Copy(tick + WORK, tick + DELIVER, max(size, passing), value, index, layout))
     return [*copies, *brought.values()]
 
 
 def _moves(op: Op, part: Partition) -> tuple[list[_Move], list[_Move]]:
-    """Operands as they are brought, and results as they are before delivery. An all-reduce works in place."""
+    """Operands as they are brought, and results as they are before delivery."""
     before = [
         _Move(position, held.overall_layout, held.block_bytes, largest * (largest > held.block_bytes))
         for position, held, largest in _sent(part.inputs)
@@ -82,9 +81,8 @@ def _moves(op: Op, part: Partition) -> tuple[list[_Move], list[_Move]]:
     after = []
     for position, held, largest in _sent(part.results):
         size = bytes_of(local_shapes(op, part)[len(op.operands) + position], op.results[position].dtype)
-        is_in_place = size == held.block_bytes and bool(part.owed_by(position))
         passing = largest * (largest > max(size, held.block_bytes))
-        after.append(_Move(position, part.outputs[position], 0 if is_in_place else size, passing))
+        after.append(_Move(position, part.outputs[position], size, passing))
     return before, after
 
 

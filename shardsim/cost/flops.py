@@ -61,8 +61,6 @@ def _product(op: Op, shapes: Sequence[Shape]) -> Product:
         # The zeros of a dilated image, as in a strided convolution's gradient, are skipped.
         rows = prod(result) // features // prod(op.params["lhs_dilation"])
         return Product(1, rows, prod(right) // features, features)
-    if op.name != "dot_general":  # a named op: any shapes that give the same count will do
-        return Product(1, 1, round(prod(op.rule.sizes) * _share(op, shapes)) if op.rule else 0, 1)
     (summed, right_summed), (batch, right_batch) = op.params["dimension_numbers"]
     return Product(
         prod(left[dim] for dim in batch),

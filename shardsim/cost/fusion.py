@@ -34,6 +34,8 @@ class Fusion:
     """Those that repeat no earlier one."""
     fused: frozenset[int]
     """Those whose result is never stored: each reader works it out, or reads through it."""
+    staged: frozenset[int]
+    """Slices that a product or a loop reads. Some chips copy them out first, so they get room but no time."""
 
     def inputs(self, node: Node) -> list[Value]:
         return [self.same[value] for value in node.inputs]
@@ -73,12 +75,14 @@ def fusion_of(program: Program) -> Fusion:
     readers = {
         same[value]: _FROM_MEMORY for node in program.nodes for r in node.regions for value in r.results
     }
-    fused = set()
+    fused, staged = set(), set()
     for index in reversed(kept):
         node = program.nodes[index]
         op = node.op
         reader = readers.get(node.outputs[0], _FROM_MEMORY) if node.outputs else _FROM_MEMORY
-        if is_rename(op) or is_cut(op):
+        if is_cut(op) and reader == _FROM_MEMORY:
+            staged.add(index)
+        elif is_rename(op) or is_cut(op):
             fused.add(index)
             reader = _FROM_MEMORY if op.family is Family.HANDOVER else reader
         elif is_fusible(op) and (reader >= 0 or (reader == _SEVERAL and _is_cheap(program, producers, node))):
@@ -92,7 +96,7 @@ def fusion_of(program: Program) -> Fusion:
             known = readers.setdefault(value, wanted)
             if known != wanted:
                 readers[value] = min(known, wanted, _SEVERAL)
-    return Fusion(program, same, producers, kept, frozenset(fused))
+    return Fusion(program, same, producers, kept, frozenset(fused), frozenset(staged))
 
 
 def _without_repeats(program: Program) -> tuple[list[Value], dict[Value, int], list[int]]:

@@ -70,7 +70,7 @@ def _groups(program: Program) -> tuple[list[_Group], Counter[Value]]:
         node = program.nodes[index]
         sources = [behind.get(value, {value}) for value in fusion.inputs(node)]
         reads = set().union(*sources)
-        if index in fusion.fused:
+        if index in fusion.fused or index in fusion.staged:
             behind[node.outputs[0]] = {node.outputs[0]} if is_cut(node.op) and sources[0] else reads
             readers.update(reads if is_cut(node.op) else ())
         elif is_fusible(node.op) or node.op.family in _JOINING:

@@ -117,7 +117,9 @@ class Memory:
             found.append(made(tensor.local_bytes, "outputs", tensor, lifetimes.makers[row]))
         for copy in self._copies:
             if copy.start <= tick <= copy.end:
-                part = "communication" if copy.value in computed else "gathered weights"
+                part = (
+                    "gathered weights" if copy.is_gathered and copy.value not in computed else "communication"
+                )
                 found.append(made(copy.bytes, part, plan.tensor(copy.value, copy.layout), copy.node))
         return tuple(sorted(found, key=lambda buffer: -buffer.bytes))
 

@@ -22,6 +22,10 @@ from shardsim.program.graph import Program
 from shardsim.program.tracing import for_mesh, trace
 
 MOST_DEVICES, MOST_MESHES = 2**24, 5_000
+_FIXED_MESH = (
+    "A shard_map in this program is tied to one mesh: JAX keeps the mesh that it was given, or first traced "
+    "under. Call jax.shard_map inside the function, with no mesh, so that each trace makes it anew."
+)
 
 
 def sweep(
@@ -62,6 +66,8 @@ def sweep(
         try:
             traced = for_mesh(program, Mesh(mesh))
         except (TypeError, ValueError) as error:  # as JAX reports shapes that shard_map cannot split
+            if "should match the mesh passed to shard_map" in str(error):
+                raise ShardsimError(_FIXED_MESH) from error
             rejected.append(Rejected(mesh, f"tracing fails: {' '.join(str(error).split())[:300]}"))
             continue
         row = Row(mesh, plan := predict(traced, mesh=mesh, **options), estimate(plan, chip))

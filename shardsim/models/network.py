@@ -31,7 +31,9 @@ class Network:
     """The kinds of the token dimension, inside blocks and between them."""
 
     def embed(self, params: Any, tokens: Array, positions: Array) -> Array:
-        table = self.layouts.gathered(params["embed"].astype(self.dtype), f"{vocab_dim(self.model)} _")
+        rows = vocab_dim(self.model)
+        table = self.layouts.pin(params["embed"].astype(self.dtype), f"{rows} stored")
+        table = self.layouts.gathered(table, f"{rows} _")
         x = self._between(self.layouts.pin(table[tokens], f"batch {self.length} _"))
         return x + params["positions"].astype(self.dtype)[positions] if "positions" in params else x
 

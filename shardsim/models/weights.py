@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from shardsim.layout.axes import Shape
 from shardsim.models.architecture import Transformer
@@ -46,16 +46,16 @@ def count_parameters(model: Transformer) -> int:
     return sum(prod(weight.shape) for weight in jax.tree.leaves(weights_of(model)))
 
 
-def initialise(model: Transformer, key: jax.Array, scan: bool = True, dtype: Any = jnp.float32) -> Any:
-    """Real parameters, to run a small model with."""
-    weights, tree = jax.tree.flatten(weights_of(model, scan))
+def initialise(model: Transformer, seed: int = 0, scan: bool = True) -> Any:
+    """Real float32 parameters, on the host, to run a small model with."""
+    random = np.random.default_rng(seed)
 
-    def draw(weight: Weight, key: jax.Array) -> jax.Array:
+    def draw(weight: Weight) -> np.ndarray:
         if weight.start is not None:
-            return jnp.full(weight.shape, weight.start, dtype)
-        return jax.random.normal(key, weight.shape, dtype) * model.width**-0.5
+            return np.full(weight.shape, weight.start, np.float32)
+        return random.standard_normal(weight.shape, np.float32) * model.width**-0.5
 
-    return jax.tree.unflatten(tree, map(draw, weights, jax.random.split(key, len(weights))))
+    return jax.tree.map(draw, weights_of(model, scan))
 
 
 def _block(model: Transformer) -> dict[str, Any]:

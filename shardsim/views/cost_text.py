@@ -71,15 +71,8 @@ def sweep_table(sweep: Sweep, most: int = 10) -> RenderableType:
     parts: list[RenderableType] = [
         plain(f"{sweep.name} on {sweep.devices:,} {sweep.chip.name}: {counts}", "bold")
     ]
-    figures = ("step", "MFU", "compute", "memory", "exposed", "peak")
-    table = table_of("mesh", *figures, "bound by", right=figures)
-    for mesh, _, found in sweep.rows[:most]:
-        times = map(format_seconds, found.parts.values())
-        cells = format_seconds(found.seconds), f"{found.mfu:.0%}", *times, format_bytes(found.peak_memory)
-        table.add_row(plain(Mesh(mesh)), *cells, found.bound)
-    if len(sweep) > most:
-        table.add_row(plain(f"{len(sweep) - most:,} slower", "dim"))
-    parts += [table] if sweep.rows else []
+    parts += [_ranking(sweep, most)] if sweep.rows else []
+    parts += [plain(f"and {len(sweep) - most:,} slower", "dim")] * (len(sweep) > most)
     for is_too_large in (True, False):
         alike = [out for out in sweep.rejected if bool(out.row) is is_too_large]
         reasons = _first([f"{Mesh(out.mesh)}: {out.reason}" for out in alike], max(most // 3, 1))
@@ -87,6 +80,18 @@ def sweep_table(sweep: Sweep, most: int = 10) -> RenderableType:
             title = f"{len(alike):,} {'do not fit' if is_too_large else 'cannot run'}"
             parts += [Text(), plain(title, "bold"), lines(reasons, "dim")]
     return Group(*parts)
+
+
+def _ranking(sweep: Sweep, most: int) -> RenderableType:
+    table = table_of()
+    table.collapse_padding = True
+    for header in (*sweep.axes, "step", "MFU", "compute", "memory", "network", "peak", "bound"):
+        table.add_column(plain(header), justify="right", overflow="fold")
+    for mesh, _, found in sweep.rows[:most]:
+        step, *parts = map(format_seconds, (found.seconds, *found.parts.values()))
+        peak, bound = format_bytes(found.peak_memory), found.bound.replace("communication", "network")
+        table.add_row(*map(str, mesh.values()), step, f"{found.mfu:.0%}", *parts, peak, bound)
+    return table
 
 
 def row_summary(row: Row, title: str) -> RenderableType:

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-import jax
-
 from shardsim.cost.findings.base import MEMORY, Finding
 from shardsim.cost.fusion import fusion_of
 from shardsim.cost.memory import memory_of
@@ -16,7 +14,6 @@ from shardsim.layout.tensor import Tensor
 from shardsim.planning.plan import Plan
 from shardsim.planning.resharding.hops import ALL_REDUCE
 from shardsim.program.source import Source
-from shardsim.program.tracing import path_name
 from shardsim.rules.op import Family
 
 _PIN_GRADIENT = "give it the parameter's layout, with with_sharding_constraint or jit's out_shardings"
@@ -41,10 +38,9 @@ def coarse_arguments(plan: Plan) -> Iterator[Finding]:
 def coarse_outputs(plan: Plan) -> Iterator[Finding]:
     program, fusion, peers = plan.program, fusion_of(plan.program), _by_shape(plan)
     results = program.body.results
-    paths = [path_name(path) for path, _ in jax.tree.leaves_with_path(plan.out_tree.unflatten(results))]
-    for path, result, tensor in zip(paths, results, plan.results):
+    for path, result, tensor in zip(plan.result_paths, results, plan.results):
         handover = program.nodes[fusion.producers[result]]
-        value, name = fusion.same[handover.inputs[0]], f"output {path}".strip()
+        value, name = fusion.same[handover.inputs[0]], f"output {path!r}"
         inner, source = plan.tensor(value), handover.origin.source
         maker = program.nodes[fusion.producers[value]] if value in fusion.producers else None
         is_pinned = maker is not None and maker.op.family is Family.CONSTRAINT
@@ -73,6 +69,8 @@ def coarse_gradients(plan: Plan) -> Iterator[Finding]:
     """Those that stay inside the step: summed in full, and only then cut up for the update."""
     program, fusion, awaited = plan.program, fusion_of(plan.program), awaited_values(plan.program)
     returned = {fusion.behind_renames(node.inputs[0]) for node in program.nodes if node.op.name == "output"}
+    casts = [node for node in program.nodes if node.op.name == "convert_element_type"]
+    returned |= {fusion.behind_renames(cast.inputs[0]) for cast in casts if cast.outputs[0] in returned}
     peers = defaultdict(list)
     for path, tensor in plan.arguments.items():
         # A gradient may be computed transposed, or one layer of a stack at a time.

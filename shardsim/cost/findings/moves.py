@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
+from typing import NamedTuple
 
 from shardsim.cost.findings.base import MEMORY, TRAFFIC, VALUES, Finding
 from shardsim.cost.flops import is_heavy
@@ -18,57 +19,65 @@ from shardsim.rules.op import Family
 _BOUNDING = ("clamp", "min", "rem")
 _SMALL = 4
 """A part is small if the array is this many times larger."""
+_KEEP_WHOLE = "leave the dimension that is indexed or scanned over whole, and split another"
+_MASK = "split a dimension that the update covers in full, or write it with jnp.where and a mask"
+
+
+class _Trouble(NamedTuple):
+    kind: str
+    message: str
+    fix: str
 
 
 def avoidable_moves(plan: Plan) -> Iterator[Finding]:
-    peak = memory_of(plan).peak or 1
+    whole = max(plan.bytes_sent, memory_of(plan).peak, 1)
     for transfer in plan.traffic.transfers:
-        if trouble := _trouble_with(plan, transfer):
-            message, source = transfer.message, plan.program.nodes[transfer.node].origin.source
-            sent = message.bytes_sent * plan.traffic.counts[transfer.scope]
-            yield Finding(*trouble[:2], source, trouble[2], TRAFFIC, sent, sent / max(plan.bytes_sent, peak))
+        if trouble := _from_reshape(plan, transfer) or _from_gather(plan, transfer):
+            source = plan.program.nodes[transfer.node].origin.source
+            sent = transfer.message.bytes_sent * plan.traffic.counts[transfer.scope]
+            yield Finding(trouble.kind, trouble.message, source, trouble.fix, TRAFFIC, sent, sent / whole)
 
 
-def _trouble_with(plan: Plan, transfer: Transfer) -> tuple[str, str, str] | None:
-    """Its kind, what happens, and the fix."""
-    node, hop = plan.program.nodes[transfer.node], transfer.message.hop
-    op, is_gather = node.op, isinstance(hop, Gather)
-    value = (node.inputs if transfer.is_before else node.outputs)[transfer.position]
-    reshape = (
-        fusion_of(plan.program).producers.get(value) if op.family is Family.CONSTRAINT else transfer.node
-    )
-    is_reshaped = reshape is not None and plan.program.nodes[reshape].op.family is Family.RESHAPE
-    if not (is_gather or is_reshaped):
+def _from_reshape(plan: Plan, transfer: Transfer) -> _Trouble | None:
+    """The move shows at the reshape, or at the constraint that follows it."""
+    node = reshape = plan.program.nodes[transfer.node]
+    if node.op.family is Family.CONSTRAINT:
+        reshape = plan.program.nodes[fusion_of(plan.program).producers.get(node.inputs[0], transfer.node)]
+    if reshape.op.family is not Family.RESHAPE:
         return None
-    step = PlanStep(plan, transfer.node)
+    before, after = ([size for size in shape if size != 1] for shape in reshape.op.shapes)
+    if before == after:
+        return None
+    message = f"{plan.tensor(reshape.inputs[0])} is reshaped to {plan.tensor(node.outputs[0])}"
+    fix = "reshape so that the split dimension stays the major part of its group, then transpose"
+    return _Trouble("reshape-moves-data", message, fix)
+
+
+def _from_gather(plan: Plan, transfer: Transfer) -> _Trouble | None:
+    node, hop, position = plan.program.nodes[transfer.node], transfer.message.hop, transfer.position
+    if not isinstance(hop, Gather):
+        return None
+    op, step = node.op, PlanStep(plan, transfer.node)
     stages = (step.given, step.inputs) if transfer.is_before else (step.outputs, step.results)
-    old, new = (stage[transfer.position] for stage in stages)
-    if is_gather and transfer.is_before and transfer.position == 0:
-        part = op.operands[2 if op.family is Family.SCATTER else 1] if is_in_place(op) else op.results[0]
-        is_small = prod(part.shape) * _SMALL <= prod(old.shape)
-        if is_small and is_in_place(op):
-            fix = "split a dimension that the update covers in full, or write it with jnp.where and a mask"
-            return "avoidable-gather", f"all of {old} is gathered to update {list(part.shape)} of it", fix
-        if is_small and is_cut(op):
-            fix = "leave the dimension that is indexed or scanned over whole, and split another"
-            return "avoidable-gather", f"all of {old} is gathered to read {list(part.shape)} of it", fix
-    if is_reshaped and reshape is not None:
-        fix = "reshape so that the split dimension stays the major part of its group, then transpose"
-        return (
-            "reshape-moves-data",
-            f"{PlanStep(plan, reshape).given[0]} is reshaped to {step.results[0]}",
-            fix,
-        )
-    if isinstance(hop, Gather) and hop.is_last_resort:
+    old, new = (stage[position] for stage in stages)
+    if transfer.is_before and position == 0 and (is_in_place(op) or is_cut(op)):
+        part = list(op.shapes[-1 if is_cut(op) else 2 if op.family is Family.SCATTER else 1])
+        if prod(part) * _SMALL <= prod(old.shape):
+            verb, fix = ("read", _KEEP_WHOLE) if is_cut(op) else ("update", _MASK)
+            return _Trouble("avoidable-gather", f"all of {old} is gathered to {verb} {part} of it", fix)
+    if hop.is_last_resort:
         fix = "add a constraint in between, so that each step moves one axis"
-        return "full-rematerialisation", f"{old} is replicated on its way to {new}", fix
-    if transfer.is_before and op.family in (Family.REPLICATED, Family.BY_RULE) and not is_heavy(op):
+        return _Trouble("full-rematerialisation", f"{old} is replicated on its way to {new}", fix)
+    if not transfer.is_before:
+        return None
+    value = node.inputs[position]
+    if op.family in (Family.REPLICATED, Family.BY_RULE) and not is_heavy(op):
         kind = "avoidable-gather" if value in computed_values(plan.program) else "replicated-input"
         fix = "split only dimensions that the op treats one by one, and call it inside shard_map"
-        return kind, f"{op.name} gathers {old} into {new}, and devices repeat the work", fix
-    if transfer.is_before and op.family is Family.ELEMENTWISE and value in plan.program.body.parameters:
+        return _Trouble(kind, f"{op.name} gathers {old} into {new}, and devices repeat the work", fix)
+    if op.family is Family.ELEMENTWISE and value in plan.program.body.parameters:
         fix = "give the op's other operands and its result this input's layout"
-        return "replicated-input", f"{op.name} gathers the input {old} into {new}", fix
+        return _Trouble("replicated-input", f"{op.name} gathers the input {old} into {new}", fix)
     return None
 
 
