@@ -23,7 +23,7 @@ from shardsim.program.graph import Scope
 from shardsim.program.source import Source
 from shardsim.rules.op import Family
 
-_UNCOUNTED = (Family.BY_RULE, Family.REPLICATED, Family.SORT, Family.TOP_K)
+_UNCOUNTED = (Family.BY_RULE, Family.REPLICATED, Family.SORT)
 
 
 class Estimate:
