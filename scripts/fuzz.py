@@ -34,6 +34,9 @@ def compare(seed: int) -> Counter[str]:
     try:
         plan = ss.predict(case.fn, *case.args, mesh=case.mesh, in_specs=case.in_specs)
         report = ss.check(plan, compare_values=VALUES.value)
+    except ss.CompileError as error:
+        print(f"{seed} {case.name}: {error}")
+        return Counter({"that XLA cannot compile": 1})
     except Exception:
         print(f"{seed} {case.name} crashed:\n{traceback.format_exc(limit=-3)}")
         return Counter(crashed=1)

@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 
 def __getattr__(name: str) -> Any:
     """Loads the interface on first use, so that `shardsim --help` and pytest need not import JAX."""
+    if name in ("models", "testing"):
+        return importlib.import_module(f"shardsim.{name}")
     if name == "__all__" or not name.startswith("_"):
         api = importlib.import_module("shardsim.api")
         globals().update({public: getattr(api, public) for public in api.__all__}, __all__=api.__all__)

@@ -5,7 +5,7 @@ from shardsim.cost.chips import CHIPS, Chip, Efficiency
 from shardsim.cost.estimate import Estimate, estimate
 from shardsim.cost.findings import Finding
 from shardsim.cost.memory import Memory
-from shardsim.errors import DeviceError, ShapeError, ShardingError, ShardsimError
+from shardsim.errors import CompileError, DeviceError, ShapeError, ShardingError, ShardsimError
 from shardsim.explore.diff import Diff, diff
 from shardsim.explore.rows import Sweep
 from shardsim.explore.sweep import sweep
@@ -27,11 +27,14 @@ from shardsim.runtime.run import blocks, run
 from shardsim.verify.check import check, check_all
 from shardsim.verify.inputs import random_inputs
 from shardsim.verify.report import Report
+from shardsim.verify.rule_check import RuleReport, verify_rule
+from shardsim.views.show import save, show
 
 __all__ = [
     "CHIPS",
     "Chip",
     "Collective",
+    "CompileError",
     "DeviceError",
     "Diff",
     "Efficiency",
@@ -44,6 +47,7 @@ __all__ = [
     "Program",
     "Report",
     "Rule",
+    "RuleReport",
     "ShapeError",
     "ShardingError",
     "ShardsimError",
@@ -64,7 +68,10 @@ __all__ = [
     "register_op",
     "register_rule",
     "run",
+    "save",
+    "show",
     "specs_from_flax",
     "sweep",
     "trace",
+    "verify_rule",
 ]

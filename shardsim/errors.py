@@ -20,6 +20,10 @@ class DeviceError(ShardsimError):
     """A mesh that this machine cannot run."""
 
 
+class CompileError(ShardsimError):
+    """XLA itself cannot compile the program with these layouts, so there is nothing to compare with."""
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not among the `known` ones, with the likely intended one."""
     names = list(known)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from absl.flags import argparse_flags
 
 from shardsim import __version__
-from shardsim.cli import check, explain
+from shardsim.cli import check, explain, sweep
 from shardsim.errors import ShardsimError
 
-COMMANDS = (check, explain)
+COMMANDS = (check, explain, sweep)
 """Each module has a docstring, `EXAMPLES`, `add_arguments(parser)` and `run(args)`, which gives the exit status."""
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -20,6 +20,7 @@ examples:
   shardsim check
   shardsim check matmul 64/y,32/x 32,48 --mesh x=2,y=3
   shardsim explain examples/mlp.py:train --mesh data=2,model=4 --check
+  shardsim sweep config.json --devices 4096 --chip tpu-v5p --batch 4096 --sequence 4096
 
 exit status: 0 if all is ok, 1 if a check failed, 2 on bad input
 """

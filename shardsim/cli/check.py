@@ -9,7 +9,15 @@ import ast
 from typing import Any
 
 import shardsim as ss
-from shardsim.cli.options import add_json_flag, console, print_json, progress, read_mesh
+from shardsim.cli.options import (
+    add_html_flag,
+    add_json_flag,
+    console,
+    print_json,
+    progress,
+    read_mesh,
+    write_page,
+)
 
 EXAMPLES = """\
   shardsim check
@@ -36,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="for the random inputs")
     add_json_flag(parser)
+    add_html_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -53,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
         print_json({"format": FORMAT_VERSION, "ok": ok, "rows": [row.to_dict() for row in rows]})
     else:
         console().print(check_table(rows))
+    write_page(args.html, rows)
     return 0 if ok else 1
 
 

@@ -4,7 +4,7 @@ import argparse
 
 import shardsim as ss
 from shardsim.cli import targets
-from shardsim.cli.options import add_json_flag, console, print_json, progress
+from shardsim.cli.options import add_html_flag, add_json_flag, console, print_json, progress, write_page
 
 EXAMPLES = f"""\
   shardsim explain examples/mlp.py:train --mesh data=8,model=4
@@ -20,10 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mesh", help="axis sizes, as in data=8,model=4; by default the program's own")
     parser.add_argument("--check", action="store_true", help="also compile and run it, and compare")
     parser.add_argument("--lines", type=int, default=8, help="how many source lines to list (default: 8)")
+    parser.add_argument("--chip", help="also estimate the step time on this chip, or the one in this file")
     add_json_flag(parser)
+    add_html_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    from shardsim.views.cost_text import estimate_summary, findings_list
     from shardsim.views.text import plan_check, plan_summary
 
     fn, arguments, mesh, *specs = target = targets.load_target(args.target, args.mesh)
@@ -33,8 +36,17 @@ def run(args: argparse.Namespace) -> int:
         plan = ss.predict(fn, *arguments, mesh=mesh, **dict(zip(target._fields[3:], specs)))
         with progress("Compiling"):
             report = ss.check(plan) if args.check else None
+    estimate = ss.estimate(plan, args.chip) if args.chip else None
     if args.json:
-        print_json(plan.to_dict() | ({"check": report.to_dict()} if report else {}))
+        extras = {"check": report, "estimate": estimate}
+        print_json(plan.to_dict() | {name: extra.to_dict() for name, extra in extras.items() if extra})
     else:
-        console().print(plan_summary(plan, max(args.lines, 0)), *(["", plan_check(report)] if report else []))
+        parts = [
+            plan_summary(plan, max(args.lines, 0)),
+            findings_list(plan.findings) if plan.findings else None,
+            estimate and estimate_summary(estimate),
+            report and plan_check(report),
+        ]
+        console().print(*[row for part in parts if part for row in ("", part)][1:])
+    write_page(args.html, [report, plan], chip=args.chip)
     return 0 if report is None or report.ok else 1

@@ -18,6 +18,19 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print everything as JSON")
 
 
+def add_html_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--html", metavar="FILE", help="also write one self-contained page")
+
+
+def write_page(path: str | None, subject: Any, **options: Any) -> None:
+    """Does what `--html` asks, if it was given."""
+    if path is not None:
+        from shardsim.files import write_whole
+        from shardsim.views.show import page_of
+
+        write_whole(path, page_of(subject, **options))
+
+
 def read_mesh(text: str, names: Sequence[str] = "xyzw") -> dict[str, int]:
     """Sizes alone, as in `2x3`, take `names` in order."""
     from shardsim.layout.notation import parse_mesh

@@ -13,10 +13,11 @@ from jax.sharding import AbstractMesh, AxisType
 
 from shardsim.errors import ShardingError, unknown
 from shardsim.layout.axes import Axes, Axis, joined
+from shardsim.shown import Shown
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Mesh:
+class Mesh(Shown):
     """Axis sizes by name, major first: `Mesh({"x": 2, "y": 3})`.
 
     `process_ids` says which process sits at each position, flat or nested like the mesh.

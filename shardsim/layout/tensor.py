@@ -14,12 +14,13 @@ from shardsim.layout.axes import Axes, Axis, Layout, Shape
 from shardsim.layout.dtypes import DType, as_dtype
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.layout.notation import AxisRef, format_axis, format_tensor, parse_tensor
+from shardsim.shown import Shown
 
 REDUCTIONS = ("sum", "max", "min", "prod", "and", "or", "xor")
 Refs = tuple[AxisRef, ...]
 
 
-class Tensor:
+class Tensor(Shown):
     """An array's type and how it is laid out: `Tensor((64, 32), P("x"))` or `Tensor("f32[64/x,32]")`.
 
     `layout` is a dims_mapping, a `PartitionSpec` or a `NamedSharding`; none means replicated.

@@ -20,6 +20,7 @@ from shardsim.planning.traffic import Traffic, Transfer
 from shardsim.program.graph import Program, Value
 from shardsim.program.handmade import Graph
 from shardsim.program.tracing import path_name
+from shardsim.shown import Shown
 
 if TYPE_CHECKING:
     from shardsim.cost.findings import Finding
@@ -30,7 +31,7 @@ _PLUMBING = ("carry", "output")
 
 
 @dataclass(eq=False, repr=False)
-class Plan:
+class Plan(Shown):
     """Every value's layout, and every op's partition. All else is worked out when first asked for."""
 
     program: Program
@@ -169,6 +170,8 @@ class Plan:
             "results": dict(zip(self.result_paths, map(str, self.results))),
             "bytes_sent": self.bytes_sent,
             "collectives": [collective.to_dict() for collective in self.collectives],
+            "memory": self.memory.to_dict(),
+            "findings": [finding.to_dict() for finding in self.findings],
             "unknown": [step.to_dict() for step in self.unknown],
             "steps": [step.to_dict() for step in self.steps],
         }
@@ -217,10 +220,10 @@ class Steps(Sequence[PlanStep]):
     """A sequence that builds each step when it is asked for."""
 
     def __init__(self, plan: Plan, nodes: Sequence[int]) -> None:
-        self._plan, self._nodes = plan, nodes
+        self._plan, self.nodes = plan, nodes
 
     def __len__(self) -> int:
-        return len(self._nodes)
+        return len(self.nodes)
 
     @overload
     def __getitem__(self, index: int) -> PlanStep: ...
@@ -228,8 +231,8 @@ class Steps(Sequence[PlanStep]):
     def __getitem__(self, index: slice) -> "Steps": ...
     def __getitem__(self, index: int | slice) -> "PlanStep | Steps":
         if isinstance(index, slice):
-            return Steps(self._plan, self._nodes[index])
-        return PlanStep(self._plan, self._nodes[index])
+            return Steps(self._plan, self.nodes[index])
+        return PlanStep(self._plan, self.nodes[index])
 
     def __repr__(self) -> str:
         more = [f"... and {len(self) - 20:,} more"] if len(self) > 20 else []

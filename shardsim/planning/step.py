@@ -7,6 +7,7 @@ from shardsim.layout.dtypes import DType, short_name
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.resharding.hops import REDUCE_SCATTER
 from shardsim.program.source import Source
+from shardsim.shown import Shown
 
 if TYPE_CHECKING:
     from shardsim.planning.plan import Plan
@@ -47,7 +48,7 @@ class Collective:
         return f"{self.kind}({','.join(self.axes)}) {format_bytes(self.bytes_sent)}{times}"
 
 
-class Step:
+class Step(Shown):
     """One op in four stages, with the collectives between them.
 
     The tensors are `given` in some layouts, and resharded to the `inputs` that the op needs. It

@@ -145,8 +145,6 @@ def _uses(program: Program) -> Counter[Value]:
     uses = Counter(value for node in program.nodes for value in node.inputs)
     uses.update(value for node in program.nodes for region in node.regions for value in region.results)
     uses.update(program.body.results)
-    # XLA ranks values and indices together, so both travel even if one is then dropped.
-    uses.update(value for node in program.nodes if node.op.name == "top_k" for value in node.outputs)
     return uses
 
 

@@ -7,16 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var
+from jax.extend.core import Var
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardsim.errors import ShapeError
 from shardsim.program.graph import Node, Pin, Program, Value
 from shardsim.program.lowering import type_of
-from shardsim.program.rewriting import Path, path_of
+from shardsim.program.rewriting import Path, path_of, rewritten
 from shardsim.program.tracing import is_array
 from shardsim.rules.op import Op
 from shardsim.rules.registry import describe
+
+_AGAIN = "Search again with the new arguments."
 
 
 class Site(NamedTuple):
@@ -97,7 +99,7 @@ def constrained(
             return [equation]
         return [*before, equation.replace(invars=operands, outvars=outputs), *after]
 
-    jaxpr = _rewritten(traced.jaxpr, change) if wanted else traced.jaxpr
+    jaxpr = rewritten(traced.jaxpr, change) if wanted else traced.jaxpr
     types = [program.types[argument.value] for argument in program.arguments]
     paths = [argument.path for argument in program.arguments]
 
@@ -118,25 +120,6 @@ def constrained(
         return traced.out_tree.unflatten(list(map(constrain, outputs, results)))
 
     return function
-
-
-_AGAIN = "Search again with the new arguments."
-
-
-def _rewritten(value: Any, change: Callable[[Any, Path], list[Any]], around: Path = ()) -> Any:
-    if isinstance(value, Jaxpr):
-        equations = []
-        for equation in value.eqns:
-            path = (id(equation), *around)
-            params = {name: _rewritten(param, change, path) for name, param in equation.params.items()}
-            equations += change(equation.replace(params=params), path)
-        return value.replace(eqns=equations)
-    if isinstance(value, ClosedJaxpr):
-        return value.replace(jaxpr=_rewritten(value.jaxpr, change, around))
-    if isinstance(value, tuple) and any(isinstance(item, Jaxpr | ClosedJaxpr) for item in value):
-        items = [_rewritten(item, change, around) for item in value]
-        return value._make(items) if hasattr(value, "_make") else tuple(items)
-    return value
 
 
 def with_constrained_operands(program: Program, pins: Mapping[Site, Pin]) -> Program:

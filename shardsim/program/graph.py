@@ -155,6 +155,9 @@ class Traced:
     argument_mesh: Any
     """The one that its arguments were on."""
 
+    holds_its_mesh: bool
+    """The jaxpr names the mesh that it was traced under, and compiles for no other devices."""
+
     @property
     def is_tied_to_mesh(self) -> bool:
         """It cannot be traced for one device and mean the same."""

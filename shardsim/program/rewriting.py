@@ -25,9 +25,9 @@ def tagged(traced: Traced) -> tuple[Callable[..., Any], dict[Path, int]]:
     def tag(equation: Any, path: Path) -> Any:
         info = equation.source_info
         names = info.name_stack.extend(f"{TAG}{numbers.setdefault(path, len(numbers))}")
-        return equation.replace(source_info=info.replace(name_stack=names))
+        return [equation.replace(source_info=info.replace(name_stack=names))]
 
-    return _as_function(_rewritten(traced.jaxpr, tag), traced), numbers
+    return _as_function(rewritten(traced.jaxpr, tag), traced), numbers
 
 
 def unconstrained(traced: Traced) -> Callable[..., Any]:
@@ -35,9 +35,9 @@ def unconstrained(traced: Traced) -> Callable[..., Any]:
 
     def drop(equation: Any, _: Path) -> Any:
         is_constraint = equation.primitive.name == "sharding_constraint"
-        return equation.replace(primitive=jax.lax.copy_p, params={}) if is_constraint else equation
+        return [equation.replace(primitive=jax.lax.copy_p, params={}) if is_constraint else equation]
 
-    return _as_function(_rewritten(traced.jaxpr, drop), traced)
+    return _as_function(rewritten(traced.jaxpr, drop), traced)
 
 
 def with_intermediates(traced: Traced) -> tuple[Callable[..., Any], list[Source]]:
@@ -58,18 +58,18 @@ def _as_function(jaxpr: Any, traced: Traced) -> Callable[..., Any]:
     return lambda *arrays: jax.core.eval_jaxpr(jaxpr, traced.consts, *arrays)
 
 
-def _rewritten(value: Any, change: Callable[[Any, Path], Any], around: Path = ()) -> Any:
-    """`value` with `change` applied to each equation of each jaxpr in it. Every call gets its own copy."""
+def rewritten(value: Any, change: Callable[[Any, Path], list[Any]], around: Path = ()) -> Any:
+    """`value` with each equation replaced by the list that `change` gives. Every call gets its own copy."""
     if isinstance(value, Jaxpr):
         equations = []
         for equation in value.eqns:
             path = (id(equation), *around)
-            params = {name: _rewritten(param, change, path) for name, param in equation.params.items()}
-            equations.append(change(equation.replace(params=params), path))
+            params = {name: rewritten(param, change, path) for name, param in equation.params.items()}
+            equations += change(equation.replace(params=params), path)
         return value.replace(eqns=equations)
     if isinstance(value, ClosedJaxpr):
-        return value.replace(jaxpr=_rewritten(value.jaxpr, change, around))
+        return value.replace(jaxpr=rewritten(value.jaxpr, change, around))
     if isinstance(value, tuple) and any(isinstance(item, Jaxpr | ClosedJaxpr) for item in value):
-        items = [_rewritten(item, change, around) for item in value]
+        items = [rewritten(item, change, around) for item in value]
         return value._make(items) if hasattr(value, "_make") else tuple(items)
     return value

@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from shardsim.errors import ShardingError, ShardsimError
 from shardsim.layout.mesh import Mesh, MeshLike
+from shardsim.private import make_shard_maps_forget
 from shardsim.program import calls, concatenation, control  # noqa: F401  (they register their lowerings)
 from shardsim.program.graph import Argument, Pin, Program, Traced
 from shardsim.program.lowering import Lowering, pin_of_sharding, type_of
@@ -45,10 +46,12 @@ def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
     parameters = [low.new_value(type_of(var)) for var in jaxpr.invars]
     with jax.set_mesh(None):
         program = low.finish(parameters, low.inline(jaxpr, parameters, consts))
+    if low.uses_shard_map:
+        make_shard_maps_forget(mesh.concrete.abstract_mesh if mesh.concrete else _as_on_cpu(mesh.abstract()))
     program.arguments = list(map(Argument, parameters, paths, in_pins, donated))
     program.name = getattr(fn, "__name__", None) or Source.of(fn).function
     program.x64 = jax.config.jax_enable_x64
-    own_shardings = (*own["in_shardings"], *own["out_shardings"]) if own else ()
+    named = [*low.shardings, *((*own["in_shardings"], *own["out_shardings"]) if own else ())]
     program.traced = Traced(
         fn,
         args,
@@ -58,8 +61,10 @@ def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
         jax.tree.structure(shapes),
         out_pins,
         uses_shard_map=low.uses_shard_map,
-        named_mesh=_concrete_mesh([*own_shardings, *low.shardings]),
+        named_mesh=_concrete_mesh(named),
         argument_mesh=_concrete_mesh([array.sharding for array in arrays]),
+        holds_its_mesh=bool(mesh.explicit)
+        or any(isinstance(getattr(x, "mesh", None), jax.sharding.Mesh) for x in named),
     )
     return program
 
@@ -156,13 +161,26 @@ def _make_jaxpr(function: Callable[..., Any], arrays: Sequence[Any], mesh: Mesh)
             return jax.make_jaxpr(function, return_shape=True)(*typed)
 
     try:
-        return under(mesh.concrete or mesh.abstract())
+        return under(mesh.concrete or _as_on_cpu(mesh.abstract()))
+    except ValueError as error:
+        if "should match the mesh passed to shard_map" not in str(error):
+            raise
+        raise ShardingError(
+            f"This function's shard_map belongs to another mesh than {mesh}: it names one, or keeps the "
+            "first that it was called under. Call jax.shard_map inside the function, without a mesh."
+        ) from error
     except RuntimeError as error:
         if "requires a non-empty mesh" not in str(error):
             raise
     # A jit whose shardings are bare PartitionSpecs insists on devices, though tracing never uses them.
     stand_ins = np.array([_StandIn(index) for index in range(mesh.size)]).reshape(*mesh.shape.values())
     return under(jax.sharding.Mesh(stand_ins, mesh.axis_names, mesh.axis_types))
+
+
+def _as_on_cpu(mesh: AbstractMesh) -> AbstractMesh:
+    """A mesh's device kind is part of its identity, and the user may have called `shard_map` on CPUs before."""
+    cpu = jax.sharding.Mesh(np.array([_StandIn(0)]), ("one",)).abstract_mesh.abstract_device
+    return AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=cpu)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -79,12 +80,14 @@ def random_draw(op: Op) -> Rule:
 
 @kernel_for("random_bits", "random_split")
 def _draw_block(block: Block, key: Any) -> Any:
-    drawn = block.op.bind(key)
-    for dim in range(key.ndim, drawn.ndim):
-        if block.is_split(-1, dim):
-            positions = block.offset(-1, dim) + lax.iota(jnp.int32, block.shapes[0][dim])
-            drawn = drawn[(slice(None),) * dim + (positions,)]
-    return drawn
+    def own_part(drawn: Any) -> Any:
+        for dim in range(key.ndim, drawn.ndim):
+            if block.is_split(-1, dim):
+                positions = block.offset(-1, dim) + lax.iota(jnp.int32, block.shapes[0][dim])
+                drawn = drawn[(slice(None),) * dim + (positions,)]
+        return drawn
+
+    return jax.tree.map(own_part, block.op.bind(key))
 
 
 @rule_for(

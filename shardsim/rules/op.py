@@ -28,7 +28,6 @@ class Family(enum.Enum):
     RESHAPE = enum.auto()
     CONCATENATE = enum.auto()
     SORT = enum.auto()
-    TOP_K = enum.auto()
     REDUCE = enum.auto()
     ARG_REDUCE = enum.auto()
     DOT = enum.auto()

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from shardsim.rules.op import Block, Family, Op
 from shardsim.rules.registry import kernel_for, rule_for
@@ -61,17 +60,9 @@ def sort(op: Op) -> Rule:
     return make_rule(tensors, tensors, op.shapes, whole=[along], blocked=[along] if nowhere_to_move else [])
 
 
-@rule_for("top_k", "approx_top_k", family=Family.TOP_K)
+@rule_for("top_k", "approx_top_k", family=Family.REPLICATED)
 def top_k(op: Op) -> Rule:
+    """Layouts pass along the other dimensions, yet XLA gathers those too."""
     dims = range(len(op.shapes[0]))
     along = [dims[op.params.get("axis", op.params.get("reduction_dimension", -1))]]
     return make_rule([dims], [dims, dims], op.shapes, whole=along, blocked=along)
-
-
-@kernel_for("top_k")
-def _top_k_block(block: Block, operand: Any) -> Any:
-    values, indices = block.op.bind(operand)
-    dim = block.op.params["axis"]
-    if not block.is_split(0, dim):
-        return values, indices
-    return [(values, indices + lax.convert_element_type(block.offset(0, dim), indices.dtype))] * 2

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -11,6 +10,7 @@ from shardsim.errors import ShapeError
 from shardsim.layout.axes import Shape, nameable
 from shardsim.layout.dtypes import is_key, short_name
 from shardsim.layout.tensor import Tensor
+from shardsim.runtime.hosts import on_host
 
 
 def padded_shape(tensor: Tensor) -> Shape:
@@ -52,7 +52,7 @@ def placed(array: Any, tensor: Tensor, sharding: NamedSharding) -> jax.Array:
     padding = [(0, padded - size) for padded, size in zip(padded_shape(tensor), tensor.shape)]
     padding += [(0, 0)] * (array.ndim - len(padding))
     if any(after for _, after in padding):
-        array = (np if getattr(array, "is_fully_addressable", True) else jnp).pad(array, padding)
+        array = np.pad(on_host(array), padding)
     return put(array, sharding)
 
 
@@ -66,7 +66,7 @@ def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
         )
     if is_key(array.dtype):
         return jax.random.wrap_key_data(put(jax.random.key_data(array), sharding), dtype=array.dtype)
-    host = np.asarray(array)
+    host = on_host(array)
     return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
 
 

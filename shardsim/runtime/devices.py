@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 from shardsim.errors import DeviceError
 from shardsim.layout.mesh import Mesh
-from shardsim.runtime.private import new_cpu_devices
+from shardsim.private import new_cpu_devices
 
 MOST_CPU_DEVICES = 2048
 """XLA compiles for no more than this many."""
@@ -42,6 +42,10 @@ def devices_for(mesh: Mesh, to_run: bool = True) -> Placement:
         devices = [pool[index] for index in (ids if ids.max() < len(pool) else ids.argsort().argsort())]
     grid = np.array(devices, dtype=object).reshape(*mesh.shape.values())
     description = f"{mesh.size} {kind} device{'s' * (mesh.size > 1)}"
+    hosts = {device.process_index for device in devices}
+    if devices[0].client.process_index() not in hosts:
+        raise DeviceError(f"This host has no device in mesh {mesh}. Call this only on hosts {sorted(hosts)}.")
+    description += f" on {len(hosts)} hosts" * (len(hosts) > 1)
     logging.debug("Mesh %s runs on %s.", mesh, description)
     return Placement(jax.sharding.Mesh(grid, mesh.axis_names, (AxisType.Auto,) * grid.ndim), description)
 
@@ -55,7 +59,8 @@ def on_mesh(mesh: jax.sharding.Mesh) -> Iterator[None]:
 
 
 def _pool(wanted: int, most_on_cpu: int) -> tuple[Sequence[Any], str]:
-    default = jax.devices()
+    # Every host makes this call, so each must have a part in the mesh: all hosts share it, or none do.
+    default = jax.devices() if wanted == jax.device_count() else jax.local_devices()
     if len(default) >= wanted and default[0].platform != "cpu":
         return default, _kind(default[0])
     if wanted > most_on_cpu:

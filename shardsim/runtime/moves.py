@@ -126,15 +126,11 @@ class Mover:
 
     def contest(self, hop: hops.Contest, values: jax.Array, indices: jax.Array) -> jax.Array:
         """Candidates arrive in order of position, so ties go to the lowest index, as on one device."""
-        kept = values.shape[hop.dim]
         values, indices = (
             lax.all_gather(x, axis=hop.dim, tiled=True, **self.over(hop.axes)) for x in (values, indices)
         )
-        if len(hop.sent) == 1:
-            winners = lax.top_k(values, kept, axis=hop.dim)[1]
-        else:
-            winners = (jnp.argmax if hop.reduction == "max" else jnp.argmin)(values, hop.dim, keepdims=True)
-        return jnp.take_along_axis(indices if hop.keeps_index else values, winners, hop.dim)
+        winners = (jnp.argmax if hop.reduction == "max" else jnp.argmin)(values, hop.dim, keepdims=True)
+        return jnp.take_along_axis(indices, winners, hop.dim)
 
     def halo(self, hop: hops.Halo, x: jax.Array) -> jax.Array:
         view, size, piece = hop.view, x.shape[hop.dim], self.index(hop.axes)

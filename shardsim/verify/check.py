@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from shardsim.errors import DeviceError
+from shardsim.errors import CompileError, DeviceError
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.infer import OpStep
 from shardsim.planning.plan import Plan
@@ -37,6 +37,7 @@ def check(step_or_plan: OpStep | Plan, *arrays: Any, seed: int = 0, compare_valu
                 steps.compare_values([report], [arrays or random_inputs(step_or_plan, seed)], placement)
             steps.compare_with_xla([report], placement)
         else:
+            _require_compilable(plan)
             xla = plans.XlaProgram(plan, placement)
             compiled = plans.compare_with_xla(report, xla, placement)
             if can_run:
@@ -105,6 +106,13 @@ def _placement(plan: Plan, reports: Sequence[Report]) -> tuple[Placement, bool]:
     for report in reports:
         report.devices = placement.description
     return placement, can_run
+
+
+def _require_compilable(plan: Plan) -> None:
+    if (source := steps.line_that_aborts_xla(plan)) is not None:
+        raise CompileError(
+            f"{steps.ABORTS} It is at {source}; a sharding constraint just before it avoids that."
+        )
 
 
 def _fits(report: Report, plan: Plan) -> bool:

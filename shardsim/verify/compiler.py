@@ -1,20 +1,23 @@
 """Compiles with XLA, telling it the given layouts and nothing else."""
 
+import contextlib
 import tempfile
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from shardsim.errors import CompileError
 from shardsim.layout.axes import Layout, effective, replicated
 from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
+from shardsim.private import IndivisibleError, nothing_cached
 from shardsim.runtime.devices import on_mesh
-from shardsim.runtime.private import nothing_cached
-from shardsim.verify.hlo import Module, parse_module
+from shardsim.verify.hlo import HloError, Module, parse_module
+from shardsim.verify.hlo_devices import read_sharding
 
 Specs = Sequence[PartitionSpec | None]
 """None leaves the choice to XLA."""
@@ -61,7 +64,7 @@ def compile_on(
         for kind, sharding in zip(types, shardings(in_specs))
     ]
     options = _QUICKLY_ON_CPU if mesh.devices.flat[0].platform == "cpu" else {}
-    with on_mesh(mesh), nothing_cached():
+    with on_mesh(mesh), nothing_cached(), _blaming_xla():
         jitted = jax.jit(checked, out_shardings=out_specs and shardings(out_specs), keep_unused=True)
         lowered = jitted.lower(*abstract)
         if not keep_layouts or mesh.size == 1:
@@ -74,9 +77,21 @@ def compile_on(
             return Compiled(executable, parse_module(dumps[0].read_text()) if dumps else None)
 
 
+@contextlib.contextmanager
+def _blaming_xla() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, IndivisibleError, NotImplementedError) as error:
+        raise CompileError(f"jit itself fails on this program with these layouts: {error}") from error
+
+
 def tensor_like(tensor: Tensor, sharding: Any, mesh: Mesh) -> Tensor:
     """`tensor`, in the layout that XLA chose for it."""
-    layout: Layout = replicated(len(tensor.shape))
+    layout: Layout | None = replicated(len(tensor.shape))
     if isinstance(sharding, NamedSharding):
         layout = effective(Tensor(tensor.shape, sharding.spec, mesh=mesh).layout)
+    elif not sharding.is_fully_replicated:  # it prints as HLO does
+        layout = read_sharding(str(sharding).partition("{")[2], len(tensor.shape), mesh)
+    if layout is None:
+        raise HloError("an order of devices", str(sharding))
     return Tensor.bound(mesh, tensor.shape, layout, tensor.dtype)

@@ -37,7 +37,7 @@ class XlaProgram:
         )
         self.mesh = jax.sharding.Mesh(placement.mesh.devices, plan.mesh.axis_names, kinds)
         self.program, self.is_tied_to_mesh = plan.program, bool(traced and traced.is_tied_to_mesh)
-        if traced:  # again, now on real devices: XLA is given the user's function, not our reading of it
+        if traced and traced.holds_its_mesh:  # so it must be traced again, on these devices
             self.program = trace(traced.function, *traced.args, mesh=self.mesh)
         body = plan.program.body
         if plan.propagated is None:
@@ -137,16 +137,9 @@ def _parted_layouts(plan: Plan, tags: Sequence[int | None], module: Module) -> t
     theirs: defaultdict[tuple[int, Shape], list[Layout | None]] = defaultdict(list)
     known: dict[tuple[str, int], Layout | None] = {}
     for instruction in (each for computation in module.computations.values() for each in computation):
-        tag, sharding = (
-            instruction.find(_LAST_TAG),
-            instruction.find(r"sharding=\{(?!\{)(.*?)(?:, metadata=|, frontend|$)"),
-        )
-        if (
-            tag
-            and sharding
-            and not instruction.type.startswith("(")
-            and instruction.opcode not in ("constant", "parameter")
-        ):
+        tag, is_single = instruction.find(_LAST_TAG), not instruction.type.startswith("(")
+        if tag and is_single and instruction.opcode not in ("constant", "parameter", "get-tuple-element"):
+            sharding = instruction.find(r"sharding=\{(.*?)(?:, metadata=|, frontend|$)") or "replicated"
             shape = instruction.arrays[0].shape
             if (sharding, len(shape)) not in known:
                 known[sharding, len(shape)] = read_sharding(sharding, len(shape), plan.mesh)

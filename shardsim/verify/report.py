@@ -11,6 +11,7 @@ from shardsim.planning.plan import FORMAT_VERSION, Plan
 from shardsim.planning.resharding.hops import ALL_REDUCE, REDUCE_SCATTER
 from shardsim.planning.step import Collective, Step, Tensors, format_bytes
 from shardsim.program.source import Source
+from shardsim.shown import Shown
 
 TRAFFIC_TOLERANCE, TRAFFIC_SLACK = 0.1, 64
 
@@ -59,7 +60,7 @@ class Side(NamedTuple):
 
 
 @dataclass(repr=False)
-class Report:
+class Report(Shown):
     """Each verdict is None where that was not tried, and `notes` then says why."""
 
     subject: Step | Plan

@@ -10,8 +10,14 @@ import numpy as np
 from shardsim.layout.axes import effective
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.infer import OpStep
+from shardsim.planning.plan import Plan
+from shardsim.planning.resharding.hops import Permute
 from shardsim.planning.step import Collective
+from shardsim.program.source import Source
+from shardsim.rules.op import Family
+from shardsim.rules.registry import JAX_VERSION
 from shardsim.runtime.devices import Placement
+from shardsim.runtime.hosts import on_host
 from shardsim.runtime.run import Runner
 from shardsim.verify import reference, values
 from shardsim.verify.compiler import compile_on, tensor_like
@@ -20,12 +26,29 @@ from shardsim.verify.hlo_traffic import TrafficReader
 from shardsim.verify.padding import told_to_xla
 from shardsim.verify.report import Difference, Report, Side
 
+ABORTS = (
+    "This JAX aborts the whole process on a reshard that recuts axes of coprime sizes, so XLA was not asked."
+)
+
+
+def line_that_aborts_xla(plan: Plan) -> Source | None:
+    """Products are spared, since XLA partitions them on plain arrays of devices."""
+    for transfer in plan.traffic.transfers if JAX_VERSION >= (0, 11) else ():
+        hop, node = transfer.message.hop, plan.program.nodes[transfer.node]
+        if (
+            isinstance(hop, Permute)
+            and hop.is_reordering
+            and node.op.family not in (Family.DOT, Family.CONVOLUTION)
+        ):
+            return node.origin.source
+    return None
+
 
 def compare_values(reports: Sequence[Report], inputs: Sequence[Sequence[Any]], placement: Placement) -> None:
     steps: list[Any] = [report.subject for report in reports]
     runners = [Runner(step.plan, placement) for step in steps]
     placed = [array for runner, arrays in zip(runners, inputs) for array in runner.place(arrays)]
-    every = _side_by_side([runner.on_blocks for runner in runners], [len(runner.feeds) for runner in runners])
+    every = side_by_side([runner.on_blocks for runner in runners], [len(runner.feeds) for runner in runners])
     in_specs = [feed.spec for runner in runners for feed in runner.feeds]
     out_specs = [result.spec for runner in runners for result in runner.results]
     function = jax.shard_map(
@@ -35,7 +58,7 @@ def compare_values(reports: Sequence[Report], inputs: Sequence[Sequence[Any]], p
         jax.block_until_ready(compile_on(placement.mesh, function, placed, in_specs).executable(*placed))
     )
     for report, step, arrays in zip(reports, steps, inputs):
-        arrays = list(map(np.asarray, arrays))
+        arrays = [on_host(x) if isinstance(x, jax.Array) else np.asarray(x) for x in arrays]
         is_built_in = reference.is_built_in(step.call)
         error = 0.0 if is_built_in and step.op in reference.EXACT else values.rounding([step.call])
         if not is_built_in:
@@ -59,7 +82,7 @@ def compare_with_xla(reports: Sequence[Report], placement: Placement) -> None:
     ]
     compiled = compile_on(
         placement.mesh,
-        _side_by_side(functions, counts),
+        side_by_side(functions, counts),
         [tensor for step in steps for tensor in step.given],
         [None if step.wanted else tensor.spec for step in steps for tensor in step.given],
         [tensor.spec if step.wanted else None for step in steps for tensor in step.results],
@@ -106,6 +129,13 @@ def _question(report: Report) -> OpStep | None:
             "XLA was not asked, since jit takes neither sub-axes nor uneven arguments, and no padding fits this op."
         )
         return None
+    if (
+        any(len(axes) > 1 for x in (*asked.given, *asked.wanted) for axes in x.layout)
+        and line_that_aborts_xla(OpStep(asked.call, asked.mesh, "xla", asked.given, asked.wanted).plan)
+        is not None
+    ):
+        report.note(ABORTS)
+        return None
     if any(tensor.partial for tensor in step.given):
         report.note("jit takes no partial arguments, so XLA is compared from after their psum.")
     if [x.shape for x in asked.given] != [x.shape for x in step.given]:
@@ -115,7 +145,7 @@ def _question(report: Report) -> OpStep | None:
     return asked
 
 
-def _side_by_side(functions: Sequence[Callable[..., Any]], counts: Sequence[int]) -> Callable[..., list[Any]]:
+def side_by_side(functions: Sequence[Callable[..., Any]], counts: Sequence[int]) -> Callable[..., list[Any]]:
     def every(*arrays: Any) -> list[Any]:
         remaining = iter(arrays)
         return [

@@ -19,6 +19,7 @@ from shardsim.program.source import Source
 from shardsim.program.tracing import trace
 from shardsim.runtime import arrays
 from shardsim.runtime.devices import Placement
+from shardsim.runtime.hosts import from_every_device, on_host
 from shardsim.runtime.run import Runner, tapped
 from shardsim.verify import reference, values
 from shardsim.verify.compiler import Compiled, compile_on
@@ -54,7 +55,7 @@ def compare_values(
             if (text := values.mismatch(*row))
         ]
         if found:
-            source = _first_in_plan(plan, inputs) if name == "the plan" else _first_in_xla(xla, inputs)
+            source = _first_in_plan(xla, inputs) if name == "the plan" else _first_in_xla(xla, inputs)
             cause = f"under {name}, output {found[0][0]} {found[0][1]} from the result on one device"
             report.differences.insert(0, Difference("values", cause, source or PlanStep(plan, -1).source))
     report.values_match = not any(difference.what == "values" for difference in report.differences)
@@ -80,7 +81,7 @@ def _alone(xla: XlaProgram) -> tuple[jax.sharding.Mesh, Traced]:
 def _one_device(report: Report, xla: XlaProgram) -> Callable[[Arrays], list[np.ndarray]]:
     graph, traced = xla.plan.graph, xla.program.traced
     if graph:
-        return lambda inputs: list(map(values.on_host, graph(*inputs)))
+        return lambda inputs: list(map(on_host, graph(*inputs)))
     assert traced
     is_tied = xla.is_tied_to_mesh
     if is_tied:
@@ -89,7 +90,7 @@ def _one_device(report: Report, xla: XlaProgram) -> Callable[[Arrays], list[np.n
         )
     mesh, traced = (xla.mesh, traced) if is_tied else _alone(xla)
     compiled = _unsharded(mesh, rewriting.unconstrained(traced), xla, len(xla.out_specs))
-    return lambda inputs: list(map(values.on_host, _execute(compiled, inputs)))
+    return lambda inputs: list(map(on_host, _execute(compiled, inputs)))
 
 
 def _unsharded(
@@ -112,7 +113,7 @@ def _allowances(
     def nudged(x: Any) -> Any:
         if not jnp.issubdtype(x.dtype, jnp.inexact):
             return x
-        return (np.asarray(x) * (1 + float(jnp.finfo(x.dtype).eps) * rng.integers(-1, 2, x.shape))).astype(
+        return (on_host(x) * (1 + float(jnp.finfo(x.dtype).eps) * rng.integers(-1, 2, x.shape))).astype(
             x.dtype
         )
 
@@ -131,7 +132,7 @@ def _first_in_xla(xla: XlaProgram, inputs: Arrays) -> Source | None:
     (function, sources), (reference, its_sources) = map(rewriting.with_intermediates, (traced, again))
     if sources != its_sources:
         return None
-    expected = map(values.on_host, _execute(_unsharded(one, reference, xla, len(sources)), inputs))
+    expected = map(on_host, _execute(_unsharded(one, reference, xla, len(sources)), inputs))
     rows = zip(sources, _execute(xla.compile(function, has_own_results=False), inputs), expected)
     error = _loose_error(xla.plan)
     return next(
@@ -140,7 +141,16 @@ def _first_in_xla(xla: XlaProgram, inputs: Arrays) -> Source | None:
     )
 
 
-def _first_in_plan(plan: Plan, inputs: Arrays) -> Source | None:
+def _first_in_plan(xla: XlaProgram, inputs: Arrays) -> Source | None:
+    """Each host sees only its own devices' blocks, so the hosts compare what they found."""
+    mesh, never = xla.mesh, len(xla.plan.program.nodes)
+    node = _first_node_on_this_host(xla.plan, inputs)
+    own = dict.fromkeys(mesh.local_devices, np.array(never if node is None else node))
+    first = min(map(int, from_every_device(own, list(mesh.devices.flat))))
+    return PlanStep(xla.plan, first).source if first < never else None
+
+
+def _first_node_on_this_host(plan: Plan, inputs: Arrays) -> int | None:
     """Compares each node's first pass with the same program's on one device."""
     program, one = plan.program, Mesh(dict.fromkeys(plan.mesh.axis_names, 1))
     if any(node.manual for node in program.nodes):
@@ -160,7 +170,7 @@ def _first_in_plan(plan: Plan, inputs: Arrays) -> Source | None:
                 part = whole[(*(slice(held.start, held.stop) for held in tensor.index_ranges(device)), ...)]
                 block = passes[0][position][(*map(slice, part.shape), ...)]
                 if values.distance(block, part) > error * values.magnitude(whole):
-                    return step.source
+                    return step.index
     return None
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 from shardsim.layout.dtypes import DType, is_key
 from shardsim.planning.plan import Plan
 from shardsim.rules.op import Op
+from shardsim.runtime.hosts import every_shard
 
 MOST_BYTES_TO_RUN = 4 * 10**9
 """Over all devices, as if no value were ever freed."""
@@ -46,10 +46,6 @@ def _epsilon(dtype: DType) -> float:
     return float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.inexact) else 0.0
 
 
-def on_host(array: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(array) if is_key(array.dtype) else array)
-
-
 def magnitude(array: np.ndarray) -> float:
     """The largest finite absolute value of a floating array; 0 for others."""
     if not _epsilon(array.dtype):
@@ -77,11 +73,11 @@ def _wide(array: np.ndarray) -> np.ndarray:
 def mismatch(array: jax.Array, expected: np.ndarray, allowed: float) -> str | None:
     """Looks at each device's own copy, less any padding: a missing psum leaves replicas that disagree."""
     array = jax.random.key_data(array) if is_key(array.dtype) else array
-    for shard in array.addressable_shards:
-        part = expected[(*shard.index, ...)]
-        gap = distance(np.asarray(shard.data)[(*map(slice, part.shape), ...)], part)
+    for device, index, block in every_shard(array):
+        part = expected[(*index, ...)]
+        gap = distance(block[(*map(slice, part.shape), ...)], part)
         if gap > allowed:
-            return f"differs on device {shard.device.id}" + (
+            return f"differs on device {device.id}" + (
                 f" by {gap:.3g} (allowed: {allowed:.3g})" if math.isfinite(gap) else ""
             )
     return None

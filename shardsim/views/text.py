@@ -51,7 +51,7 @@ def check_table(rows: Sequence[Row]) -> RenderableType:
     notes = dict.fromkeys(note for row in rows for note in row.report.notes)
     if len(rows) > 1:
         notes = dict.fromkeys(note.partition(": ")[0].rstrip(".") + "." for note in notes)
-    parts = [lines(notes, "dim"), lines(failures, "red"), plain(_tally(rows), "bold")]
+    parts = [lines(notes, "dim"), lines(failures, "red"), plain(tally(rows), "bold")]
     return Group(table, Text(), *filter(None, parts))
 
 
@@ -65,7 +65,7 @@ def _side(side: Side, other: Side) -> Text:
     return Text("\n").join([*layouts, *(plain(collective, "cyan") for collective in side.collectives)])
 
 
-def _tally(rows: Sequence[Row]) -> str:
+def tally(rows: Sequence[Row]) -> str:
     accepted = [row.report for row in rows if not row.refusal]
     devices = " and ".join(dict.fromkeys(f"{row.report.devices} ({row.case.mesh})" for row in rows))
     return (
@@ -80,7 +80,10 @@ def plan_summary(plan: Plan, most_lines: int = 10, most_outputs: int = 6) -> Ren
     """One screen: the outputs' layouts, then the lines that send most."""
     sent = f"{format_bytes(plan.bytes_sent)} sent per device in {sum(c.count for c in plan.collectives):,} collectives"
     parts: list[RenderableType] = [
-        plain(f"{plan.program.name} on {plan.mesh}: {len(plan.steps):,} ops, {sent}", "bold"),
+        plain(
+            f"{plan.program.name} on {plan.mesh}: {len(plan.steps):,} ops, {sent}, {format_bytes(plan.memory.peak)} at the peak",
+            "bold",
+        ),
         _outputs(plan, most_outputs),
     ]
     if plan.collectives:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from shardsim.layout.axes import Axes, count, joined, up_to, whole_on
+from shardsim.layout.axes import Axes, count, joined, up_to
 from shardsim.planning.partitioning.base import Outcome, Partition, computed_as, handles, on_every_device
 from shardsim.planning.propagation.projection import by_dimension, by_factor
 from shardsim.planning.resharding.held import Held
@@ -85,26 +85,8 @@ def _arg_reduce(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Par
     if axes:
         block = (*found.block[:dim], 1, *found.block[dim:])
         sent = op.operands[0].dtype, op.results[0].dtype
-        found = found.then(Contest(dim, axes, block, op.rule.reduction, sent, True), Reshape(found.block))
+        found = found.then(Contest(dim, axes, block, op.rule.reduction, sent), Reshape(found.block))
     return Partition([operand.masked([dim], op.rule.reduction)], [layout], [found.to(result.layout)], [axes])
-
-
-@handles(Family.TOP_K)
-def _top_k(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
-    """XLA splits only a matrix that has no replicas, and whose blocks are longer than k."""
-    assert op.rule
-    (operand,), (dim,) = operands, op.rule.whole
-    if op.name != "top_k" or len(operand.shape) != 2 or operand.spare or op.params["k"] >= operand.block[dim]:
-        return on_every_device(op, operands, wanted)
-    layout, axes = whole_on(operand.layout, [dim]), operand.layout[dim]
-    results = [result._replace(layout=layout) for result in wanted]
-    if axes:
-        results = [
-            found.then(Contest(dim, axes, found.block, "max", (kind.dtype,), keeps_index=bool(index)))
-            for index, (found, kind) in enumerate(zip(results, op.results))
-        ]
-    delivered = [found.to(result.layout) for found, result in zip(results, wanted)]
-    return Partition([operand.masked([dim], "max")], [layout] * 2, delivered, [axes] * 2)
 
 
 @handles(Family.COLLECTIVE)

@@ -123,6 +123,8 @@ class Permute(Hop):
     source: Axes
     target: Axes
     block: Shape
+    is_reordering: bool = field(default=False, compare=False)
+    """It swaps axes of coprime sizes within one dimension, so that they can be cut another way."""
 
     def sends(self) -> list[Send]:
         staying = [*common_prefix(self.source, self.target)]
@@ -157,14 +159,13 @@ class ReduceScatter(Hop):
 
 @dataclass(frozen=True)
 class Contest(Hop):
-    """Gathers every block's best (value, index) pairs along `dim`, and keeps the overall best."""
+    """Gathers every block's best value along `dim` and its index, and keeps the winner's index."""
 
     dim: int
     axes: Axes
     block: Shape
     reduction: str
     sent: tuple[DType, ...]
-    keeps_index: bool
 
     def sends(self) -> list[Send]:
         return [

@@ -82,11 +82,11 @@ class _Router(NamedTuple):
         extra = deal(spare(coarse, self.devices), [count(f) // count(c) for c, f in zip(coarse, fine)])
         return tuple(map(joined, coarse, extra))
 
-    def permute(self, source: Layout, target: Layout) -> Hops:
+    def permute(self, source: Layout, target: Layout, is_reordering: bool = False) -> Hops:
         if source == target:
             return ()
-        orders = (joined(*with_replicas(layout, self.devices)) for layout in (source, target))
-        return (Permute(*orders, block_shape(self.shape, source)),)  # type: ignore[call-arg, arg-type]
+        before, after = (joined(*with_replicas(layout, self.devices)) for layout in (source, target))
+        return (Permute(before, after, block_shape(self.shape, source), is_reordering),)
 
     def slice(self, coarse: Layout, fine: Layout) -> Hops:
         hops: list[Hop] = []
@@ -148,7 +148,7 @@ class _Router(NamedTuple):
             staying, moving = deal(source[giver], [kept, count(source[giver]) // kept])
             if (reordered := joined(staying, moving)) != source[giver]:
                 ready = with_dims(source, [giver], [reordered])
-                return *self.permute(source, ready), *self.exchange(ready, target, swaps)
+                return *self.permute(source, ready, True), *self.exchange(ready, target, swaps)
             after = with_dims(after, [giver, taker], [staying, joined(source[taker], moving)])
             before += self.aligned(source, taker, after[taker])
             block[taker] = ceil_div(self.shape[taker], count(after[taker])) * count(moving)
@@ -215,7 +215,7 @@ class _Router(NamedTuple):
         # Axes of sizes 3 and 2 cannot be cut into 2 pieces and 3 without changing places.
         first, last = ((*x[:dim], joined(x[dim], x[dim + 1]), *x[dim + 2 :]) for x in (start, end))
         split, merge = Reshape(block_shape(shape, start)), Reshape(block_shape(self.shape, target))
-        return *self.permute(source, first), split, *hops, merge, *self.permute(last, target)
+        return *self.permute(source, first, True), split, *hops, merge, *self.permute(last, target, True)
 
     def by_groups(self, source: Layout, target: Layout) -> Hops | None:
         """Leaves alone the dimensions that have the right number of pieces already."""

@@ -1,0 +1,38 @@
+"""Every use of a JAX name that is not public. Each has a test that fails if JAX changes it."""
+
+import gc
+import inspect
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from jax._src import config
+from jax._src.sharding import IndivisibleError
+from jaxlib import xla_client
+
+__all__ = ["IndivisibleError", "make_shard_maps_forget", "new_cpu_devices", "nothing_cached"]
+
+
+def new_cpu_devices(count: int) -> Sequence[Any]:
+    """A second CPU client: unlike JAX's own setting, it can be made after JAX has started."""
+    return xla_client.make_cpu_client(num_devices=count).devices()
+
+
+def nothing_cached() -> AbstractContextManager[Any]:
+    """Keeps this thread's compiles out of the user's persistent cache."""
+    return config.persistent_cache_min_compile_time_secs(math.inf)
+
+
+def make_shard_maps_forget(mesh: jax.sharding.AbstractMesh) -> None:
+    """A `shard_map` that names no mesh keeps the first that it is called under, and then refuses others.
+
+    A prediction's mesh is imaginary, so it must not stay in the user's functions.
+    """
+    made = jax.shard_map(lambda: (), in_specs=(), out_specs=())
+    code = inspect.unwrap(made, stop=lambda function: "mesh" in function.__code__.co_freevars).__code__
+    for function in filter(inspect.isfunction, gc.get_referrers(code)):
+        cell = (function.__closure__ or ())[code.co_freevars.index("mesh")]
+        if isinstance(cell.cell_contents, jax.sharding.AbstractMesh) and cell.cell_contents == mesh:
+            cell.cell_contents = None
