@@ -1,0 +1,79 @@
+"""Checks what a user asks of `search` and `suggest`, and turns it into meshes and a task."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from shardsim.cost.chip_files import ChipLike, chip_of
+from shardsim.cost.chips import Chip
+from shardsim.cost.units import read_quantity
+from shardsim.errors import ShardsimError
+from shardsim.layout.mesh import Mesh, MeshLike, mesh_shapes
+from shardsim.program.graph import Program
+from shardsim.program.tracing import is_array, trace
+
+OWN_AXES = ("x", "y")
+MOST_AXES, MOST_DEVICES, MOST_MESHES = 3, 2**20, 200
+
+
+def limited_chip(chip: ChipLike, memory_limit: float | str | None) -> Chip:
+    chip = chip_of(chip)
+    return (
+        chip if memory_limit is None else chip.replace(memory=read_quantity(memory_limit, "a memory limit"))
+    )
+
+
+def meshes_to_try(devices: int | None, mesh: MeshLike | None, axes: Sequence[str] | None) -> list[Mesh]:
+    """Those with fewer axes first: they are quick to solve, and their times bound the others'."""
+    if (devices is None) == (mesh is None) or (mesh is not None and axes is not None):
+        raise ShardsimError("Give either devices=, with axes= if you like, or mesh= for one mesh alone.")
+    if mesh is not None:
+        return [_within_limits(Mesh.of(mesh))]
+    if isinstance(devices, bool) or not hasattr(devices, "__index__") or not 1 <= devices <= MOST_DEVICES:  # type: ignore[operator]
+        raise ShardsimError(f"devices is {devices!r}; give a whole number from 1 to {MOST_DEVICES:,}.")
+    count = operator.index(devices)  # type: ignore[arg-type]
+    names = OWN_AXES if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
+    if not 0 < len(set(names)) == len(names) <= MOST_AXES:
+        raise ShardsimError(f"axes is {list(names)}; give 1 to {MOST_AXES} names, each once.")
+    shapes = mesh_shapes(count, names)[::-1]
+    if axes is None:  # nothing else refers to these names, so an axis of size 1 can go
+        shapes = [{names[0]: count}, *(shape for shape in shapes if 1 not in shape.values())]
+    if len(shapes) > MOST_MESHES:
+        raise ShardsimError(
+            f"{count:,} devices on {len(names)} axes make {len(shapes):,} meshes, and a search takes at most "
+            f"{MOST_MESHES}. Use fewer axes, or pass mesh=."
+        )
+    return sorted(map(Mesh, shapes), key=lambda mesh: len(mesh.spanning_axes))
+
+
+def _within_limits(mesh: Mesh) -> Mesh:
+    if len(mesh.spanning_axes) > MOST_AXES:
+        raise ShardsimError(
+            f"Mesh {mesh} has {len(mesh.spanning_axes)} axes larger than 1, and a search takes at most "
+            f"{MOST_AXES}. Merge two of them."
+        )
+    return mesh
+
+
+def traced_for(fn: Callable[..., Any], args: Sequence[Any], mesh: Mesh, is_only_mesh: bool = True) -> Program:
+    program = trace(fn, *args, mesh=mesh)
+    assert program.traced
+    if program.traced.mesh.explicit:
+        raise ShardsimError(
+            "On Explicit axes the program's types decide every layout, so there is nothing to search. "
+            'Pass the mesh as sizes, such as {"x": 8}, and arguments without Explicit shardings.'
+        )
+    if program.traced.is_tied_to_mesh and not is_only_mesh:
+        raise ShardsimError(
+            f"{program.name} uses shard_map or names a mesh of its own, so it cannot move to another. "
+            "Pass mesh= in place of devices=."
+        )
+    return program
+
+
+def shaped_like(args: Sequence[Any], specs: Sequence[Any]) -> tuple[Any, ...]:
+    """One spec for each array, in the structure of the arguments."""
+    remaining = iter(specs)
+    return jax.tree.map(lambda leaf: next(remaining) if is_array(leaf) else None, tuple(args))

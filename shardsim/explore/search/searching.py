@@ -1,0 +1,146 @@
+"""`search`: from an unannotated function to a mesh, layouts and constraints."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from shardsim.cost.chip_files import ChipLike
+from shardsim.cost.estimate import Estimate
+from shardsim.errors import ShardingError, ShardsimError
+from shardsim.explore.search.answer import Found
+from shardsim.explore.search.asking import limited_chip, meshes_to_try, shaped_like, traced_for
+from shardsim.explore.search.candidates import Candidate, Score, ranked
+from shardsim.explore.search.constraints import Constraint, short_spec, specs_by_site
+from shardsim.explore.search.contest import Contest
+from shardsim.explore.search.placing import Trials, place
+from shardsim.explore.search.runners_up import runners_up
+from shardsim.explore.search.task import Clock, Task
+from shardsim.layout.mesh import MeshLike
+from shardsim.planning.predict import predict
+from shardsim.planning.step import format_bytes
+from shardsim.program import annotations
+from shardsim.program.constraining import constrained
+
+_MOST_PLACED = 4
+
+
+class NothingFits(ShardsimError):
+    """`least_memory` is the lowest `memory_limit` for which the search has an answer."""
+
+    def __init__(self, message: str, least_memory: int = 0) -> None:
+        super().__init__(message)
+        self.least_memory = least_memory
+
+
+class _Placed(NamedTuple):
+    candidate: Candidate
+    constraints: list[Constraint]
+    score: Score
+
+
+def search(
+    fn: Callable[..., Any],
+    *args: Any,
+    chip: ChipLike,
+    devices: int | None = None,
+    mesh: MeshLike | None = None,
+    axes: Sequence[str] | None = None,
+    memory_limit: float | str | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    in_specs: Any = None,
+    out_specs: Any = None,
+    tolerance: float = 0.05,
+    time_limit: float | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Found:
+    """The mesh, layouts and constraints with the least estimated step time, with no devices and no compile.
+
+    Of those within `tolerance` of the least time, it takes the one that sends least. Give `devices`,
+    and perhaps names for the `axes`, or one `mesh`. What `in_specs`, `out_specs`, the arguments and
+    the function's own constraints fix stays fixed; `None` in a spec tree leaves that part free.
+    After `time_limit` seconds it finishes the best so far. `progress(done, total)` is called as it goes.
+    """
+    clock, chip = Clock(time_limit), limited_chip(chip, memory_limit)
+    if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 <= tolerance <= 1:
+        raise ShardsimError(f"tolerance is {tolerance!r}; give a share of the step time from 0 to 1.")
+    meshes = meshes_to_try(devices, mesh, axes)
+    program = traced_for(fn, args, meshes[0], is_only_mesh=len(meshes) == 1)
+    task = Task(
+        program,
+        chip,
+        annotations.argument_pins(program, in_specs),
+        annotations.result_pins(program, out_specs),
+        annotations.donated_arguments(program, donate_argnums),
+    )
+    if mesh is None and axes is None and any(any(pin.dims) for pin in task.fixed.values()):
+        raise ShardsimError(
+            "Some layouts are fixed already, so the mesh needs their axis names. "
+            'Pass them with devices=, as in axes=("data", "model"), or pass mesh=.'
+        )
+    contest = Contest(task, tolerance, clock)
+    contest.run(meshes, progress or (lambda done, total: None))
+    for placed in _finalists(contest):
+        found = _confirmed(placed, contest)
+        if found.estimate.fits:
+            return found
+    raise _nothing_fits(contest)
+
+
+def _place(candidate: Candidate, clock: Clock) -> _Placed:
+    trials = Trials(candidate.task, candidate.mesh, candidate.in_pins, candidate.out_pins)
+    return _Placed(candidate, *place(candidate, trials, clock))
+
+
+def _finalists(contest: Contest) -> list[_Placed]:
+    """Best first. Constraints cannot reach every value, so a candidate may fall behind once placed."""
+    waiting, placed = ranked(contest.fitting, contest.tolerance), list[_Placed]()
+    for _ in range(min(_MOST_PLACED, len(waiting))):
+        newest = _place(waiting.pop(0), contest.clock)
+        placed += [newest] * (newest.score.peak <= contest.task.chip.memory)
+        if placed and (newest.score.is_near(newest.candidate.score) or contest.clock.is_up()):
+            break
+    return ranked(placed, contest.tolerance)
+
+
+def _confirmed(placed: _Placed, contest: Contest) -> Found:
+    """Builds the function, and predicts it afresh as a user would."""
+    candidate, task = placed.candidate, contest.task
+    program, mesh = task.program, candidate.mesh
+    assert program.traced
+    fn, args = program.traced.function, program.traced.args
+    if mesh != program.traced.mesh:  # a jaxpr has its mesh's sizes in it
+        program = traced_for(fn, args, mesh)
+        if [node.op.results for node in program.nodes] != [node.op.results for node in task.program.nodes]:
+            raise ShardsimError(
+                f"{program.name} does other work on another mesh. Pass mesh= in place of devices=."
+            )
+    results = [pin and short_spec(x) for pin, x in zip(candidate.out_pins, candidate.plan.results)]
+    function = constrained(program, specs_by_site(placed.constraints), results)
+    in_specs = shaped_like(args, [short_spec(x) for x in candidate.plan.arguments.values()])
+    plan = predict(function, *args, mesh=mesh, in_specs=in_specs)
+    score = Score.of(plan, task)
+    return Found(
+        dict(mesh.shape),
+        in_specs,
+        function,
+        plan,
+        Estimate(plan, task.chip),
+        score.traffic,
+        tuple(placed.constraints),
+        runners_up(contest, candidate),
+        not contest.clock.cut_short,
+    )
+
+
+def _nothing_fits(contest: Contest) -> ShardsimError:
+    tried = [*contest.too_large, *contest.fitting]
+    if not tried:
+        reasons = "; ".join(f"on {mesh}, {reason}" for mesh, reason in list(contest.failures.items())[:3])
+        return ShardingError(f"No mesh works: {reasons}. Change the fixed layouts or the number of devices.")
+    smallest = min(tried, key=lambda candidate: candidate.score.peak)
+    least = max(smallest.score.peak, _place(smallest, contest.clock).score.peak)
+    return NothingFits(
+        f"Nothing fits in {format_bytes(contest.task.chip.memory)} per device. The least that would is "
+        f"{format_bytes(least)} ({least:,} bytes), on mesh {smallest.mesh}. Raise the memory limit, use more "
+        "devices, donate arguments, or rematerialise activations.",
+        least,
+    )

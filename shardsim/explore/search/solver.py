@@ -1,0 +1,120 @@
+"""A mixed-integer program with several linear costs, solved by HiGHS."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, sparse
+
+_MOST_COLUMNS_TO_PROVE = 1000
+"""Larger problems branch only among the options that the linear relaxation uses."""
+_GAP, _NEARLY_ZERO = 1e-3, 1e-6
+_SCALE = 100
+"""Each sum is scaled to about this, since the solver's tolerances are absolute."""
+
+Keyed = Iterable[tuple[Hashable, int]]
+"""Columns, each with the key of the row that it counts in."""
+
+
+class Goal(NamedTuple):
+    """Minimise the largest of some weighted sums of the terms, while others keep within limits."""
+
+    forms: np.ndarray
+    limits: Sequence[tuple[np.ndarray, float]] = ()
+
+
+class Problem:
+    """Each column is 0 or 1, and has a row of cost terms."""
+
+    def __init__(self, terms: int) -> None:
+        self._costs = [np.zeros((0, terms))]
+        self._size = 0
+        self._choices: list[range] = []
+        self._entries: list[tuple[int, int, int]] = []
+        self._bounds: list[tuple[float, float]] = []
+        self._taken_before: list[np.ndarray] = []
+
+    def columns(self, costs: np.ndarray) -> range:
+        """These need no branching: once the choices are whole, the rows settle them."""
+        self._costs.append(costs)
+        self._size += len(costs)
+        return range(self._size - len(costs), self._size)
+
+    def choice(self, costs: np.ndarray) -> range:
+        """Columns of which exactly one is taken."""
+        self._choices.append(columns := self.columns(costs))
+        self._entries += [(len(self._bounds), column, 1) for column in columns]
+        self._bounds.append((1, 1))
+        return columns
+
+    def match(self, left: Keyed, right: Keyed, at_most: bool = False) -> None:
+        """For each key, as many columns are taken on the left as on the right."""
+        rows: defaultdict[Hashable, int] = defaultdict(lambda: len(self._bounds) + len(rows))
+        self._entries += [(rows[key], column, 1) for key, column in left]
+        self._entries += [(rows[key], column, -1) for key, column in right if key in rows or not at_most]
+        self._bounds += [(-np.inf if at_most else 0, 0)] * len(rows)
+
+    def solve(self, goal: Goal, seconds: float) -> tuple[np.ndarray, np.ndarray] | None:
+        """Which columns are taken, and their total terms. None if nothing was found in time."""
+        costs = np.vstack(self._costs)
+        if not self._size:
+            return np.zeros(0, bool), costs.sum(0)
+        is_choice, usable = np.zeros(self._size, bool), np.ones(self._size, bool)
+        is_choice[np.concatenate(self._choices)] = True
+        for weights, limit in goal.limits:
+            floor, excess = self._above_floor(costs @ weights)
+            usable &= excess <= limit - floor
+        shares = self._run(costs, goal, usable, np.zeros_like(is_choice), seconds)
+        if shares is not None and np.abs(shares - shares.round())[is_choice].max() > _NEARLY_ZERO:
+            used = np.any([shares > _NEARLY_ZERO, ~is_choice, *self._taken_before], 0)
+            is_large = usable.sum() > _MOST_COLUMNS_TO_PROVE
+            shares = self._run(costs, goal, usable & used, is_choice, seconds) if is_large else None
+            if shares is None:
+                shares = self._run(costs, goal, usable, is_choice, seconds)
+        if shares is None:
+            return None
+        self._taken_before.append(taken := shares > 0.5)
+        return taken, shares @ costs
+
+    def _run(
+        self, costs: np.ndarray, goal: Goal, usable: np.ndarray, is_whole: np.ndarray, seconds: float
+    ) -> np.ndarray | None:
+        """A last column, after those that are `usable`, holds the largest of the goal's sums."""
+        rows, columns, signs = np.array(self._entries).T
+        matrix = sparse.csc_array((signs, (rows, columns)), (len(self._bounds), self._size))
+        sums, is_single = goal.forms @ costs.T, len(goal.forms) == 1
+        sums *= _SCALE / (max(self._above_floor(row)[0] for row in sums) or sums.mean() or 1)
+        blocks = [(matrix, 0, *np.array(self._bounds).T)]
+        blocks += [
+            ((costs @ row)[None] * _SCALE / (limit or 1), 0, -np.inf, _SCALE) for row, limit in goal.limits
+        ]
+        blocks += [] if is_single else [(sums, -1, -np.inf, 0)]
+        found = optimize.milp(
+            np.append(sums[0, usable] * is_single, not is_single),
+            constraints=[
+                (
+                    sparse.hstack([sparse.csc_array(block[:, usable]), np.full((block.shape[0], 1), last)]),
+                    low,
+                    high,
+                )
+                for block, last, low, high in blocks
+            ],
+            integrality=np.append(is_whole[usable], False),
+            bounds=(0, np.append(np.ones(usable.sum()), np.inf)),
+            options={"mip_rel_gap": _GAP, "time_limit": seconds},
+        )
+        if found.x is None:
+            return None
+        shares = np.zeros(self._size)
+        shares[usable] = found.x[:-1]
+        return shares
+
+    def _above_floor(self, costs: np.ndarray) -> tuple[float, np.ndarray]:
+        """A cost that no solution is below, and the least that each column adds to it."""
+        floor, excess = 0.0, costs.copy()
+        for columns in self._choices:
+            least = costs[columns.start : columns.stop].min()
+            floor += least
+            excess[columns.start : columns.stop] -= least
+        return floor, excess

@@ -1,0 +1,163 @@
+"""`suggest`: for a program that has its layouts, the few constraints that save the most traffic."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shardsim.cost.chip_files import ChipLike
+from shardsim.errors import ShardsimError
+from shardsim.explore.search.asking import limited_chip, meshes_to_try, traced_for
+from shardsim.explore.search.candidates import Score
+from shardsim.explore.search.constraints import Constraint, specs_by_site
+from shardsim.explore.search.contest import Contest
+from shardsim.explore.search.placing import Trials, corrections, place
+from shardsim.explore.search.task import Clock, Task
+from shardsim.layout.mesh import MeshLike
+from shardsim.planning.like_xla import plan_like_xla
+from shardsim.planning.plan import FORMAT_VERSION, Plan
+from shardsim.planning.predict import predict
+from shardsim.planning.step import format_bytes
+from shardsim.program import annotations
+from shardsim.program.constraining import constrained
+from shardsim.program.graph import Pin
+
+_LEAST_SAVING = 0.01
+"""Of the traffic at the start."""
+_TIME_MARGIN = 1.01
+_MOST_PER_GROUP, _MOST_RETRIED = 3, 24
+
+
+class Suggestion(NamedTuple):
+    """Savings are the difference between two predictions: with the earlier suggestions, and with this too."""
+
+    constraint: Constraint
+    saved_bytes: int
+    saved_seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.constraint.to_dict() | {
+            "saved_bytes": self.saved_bytes,
+            "saved_seconds": self.saved_seconds,
+        }
+
+    def __str__(self) -> str:
+        return f"{self.constraint} saves {format_bytes(self.saved_bytes)}"
+
+
+@dataclass(frozen=True, repr=False)
+class Suggestions(Sequence[Suggestion]):
+    """In the order to apply them. Traffic counts a reduce-scatter as an all-reduce."""
+
+    suggestions: tuple[Suggestion, ...]
+    fn: Callable[..., Any]
+    """The function with all of them."""
+    plan: Plan
+    """The prediction for `fn`."""
+    traffic_before: int
+    traffic: int
+    is_complete: bool
+
+    def __len__(self) -> int:
+        return len(self.suggestions)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.suggestions[index]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT_VERSION,
+            "name": self.plan.program.name,
+            "mesh": dict(self.plan.mesh.shape),
+            "suggestions": [suggestion.to_dict() for suggestion in self],
+            "traffic_before": self.traffic_before,
+            "traffic": self.traffic,
+            "is_complete": self.is_complete,
+        }
+
+    def __repr__(self) -> str:
+        change = f"{format_bytes(self.traffic_before)} to {format_bytes(self.traffic)} per device"
+        return "\n".join([f"<{len(self)} suggestions take the traffic from {change}>", *map(str, self)])
+
+
+def suggest(
+    fn: Callable[..., Any],
+    *args: Any,
+    mesh: MeshLike,
+    chip: ChipLike,
+    in_specs: Any = None,
+    out_specs: Any = None,
+    donate_argnums: int | Sequence[int] = (),
+    memory_limit: float | str | None = None,
+    most: int = 5,
+    time_limit: float | None = None,
+) -> Suggestions:
+    """At `most` so many constraints to add to `fn`, each the one that cuts its traffic most.
+
+    None changes the layout of an argument or a result, slows the step by over 1%, or stops it fitting.
+    The other arguments are those of `predict` and `search`.
+    """
+    clock, chip = Clock(time_limit), limited_chip(chip, memory_limit)
+    if isinstance(most, bool) or not isinstance(most, int) or most < 1:
+        raise ShardsimError(f"most is {most!r}; give a whole number of 1 or more.")
+    (mesh,) = meshes_to_try(None, mesh, None)
+    program = traced_for(fn, args, mesh)
+    plan = predict(program, mesh=mesh, in_specs=in_specs, out_specs=out_specs, donate_argnums=donate_argnums)
+    in_pins, out_pins = ([Pin(x.layout) for x in side] for side in (plan.arguments.values(), plan.results))
+    task = Task(
+        program, chip.replace(memory=max(chip.memory, plan.memory.peak)), in_pins, out_pins, plan.donated
+    )
+    if reason := task.unevenness(mesh):
+        raise ShardsimError(f"jit refuses this program: {reason}. Change that layout first.")
+    given = annotations.argument_pins(program, in_specs), annotations.result_pins(program, out_specs)
+    trials = Trials(task, mesh, *given)
+
+    start = before = Score.of(plan, task)
+    suggestions, function = list[Suggestion](), fn
+    for constraint in _greedy(_pool(task, plan, trials, clock), plan, trials, clock):
+        chosen = [*(suggestion.constraint for suggestion in suggestions), constraint]
+        tried = constrained(program, specs_by_site(chosen), [None] * len(plan.results))
+        confirmed = plan_like_xla(traced_for(tried, args, mesh), mesh, *given)
+        after = Score.of(confirmed, task)
+        if after.traffic >= before.traffic:
+            break
+        suggestions.append(
+            Suggestion(constraint, before.traffic - after.traffic, before.seconds - after.seconds)
+        )
+        function, plan, before = tried, confirmed, after
+        if len(suggestions) == most:
+            break
+    return Suggestions(tuple(suggestions), function, plan, start.traffic, before.traffic, not clock.cut_short)
+
+
+def _pool(task: Task, plan: Plan, trials: Trials, clock: Clock) -> list[Constraint]:
+    """Constraints that lead from `plan` towards the fastest layouts, and towards those that send least."""
+    contest = Contest(task, 1, clock)
+    contest.run([plan.mesh], lambda done, total: None)
+    pool: list[Constraint] = []
+    for candidate in contest.fitting:
+        pool += [*place(candidate, trials, clock)[0], *corrections(candidate, plan, _MOST_PER_GROUP)]
+    # On a tie the first wins, and a result in the forward pass is the easiest to write by hand.
+    return sorted(dict.fromkeys(pool), key=lambda c: (c.direction == "backward", c.operand is not None))
+
+
+def _greedy(pool: list[Constraint], plan: Plan, trials: Trials, clock: Clock) -> Iterator[Constraint]:
+    task, chosen = trials.task, list[Constraint]()
+    start = current = Score.of(plan, task)
+    while pool:
+        scores = {}
+        for constraint in pool:
+            if scores and clock.is_up():
+                break
+            tried = trials.plan([*chosen, constraint])
+            score = Score.of(tried, task)
+            is_harmless = score.seconds <= start.seconds * _TIME_MARGIN and score.peak <= task.chip.memory
+            scores[constraint] = score if is_harmless and tried.results == plan.results else start
+        best = min(scores, key=lambda constraint: scores[constraint].traffic)
+        if current.traffic - scores[best].traffic <= _LEAST_SAVING * start.traffic:
+            return
+        yield best
+        chosen, current = [*chosen, best], scores[best]
+        pool = [
+            c for c in sorted(scores, key=lambda c: scores[c].traffic) if set(c.sites).isdisjoint(best.sites)
+        ]
+        pool = pool[:_MOST_RETRIED]
