@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import gcd, inf, prod
 
-from shardsim.layout.axes import Layout, count, deal, replicated, shards, with_dims
+from shardsim.layout.axes import Layout, count, deal, joined, replicated, shards, with_dims
 from shardsim.planning.partitioning.base import Outcome, Partition, handles
 from shardsim.planning.resharding.grouping import Grouping, combined, retiled
 from shardsim.planning.resharding.held import Held
 from shardsim.planning.resharding.hops import ALL_GATHER, ALL_REDUCE, Hops
 from shardsim.rules.indexing import SCATTERS, Lookup, lookup_of
 from shardsim.rules.op import Family, Op
+from shardsim.rules.registry import JAX_VERSION
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,11 @@ def _along_picks(access: Access, solve: Solver) -> Outcome | None:
     indices, lookup = access.indices, access.lookup
     if not (access.reduction if access.scattered else any(indices.layout)):
         return None
+    if access.scattered and solve is _solve and JAX_VERSION >= (0, 11):
+        # Newer XLA first gathers the updates wherever they share an axis with the indexed dimensions.
+        indexed = joined(*(access.table.layout[dim] for dim in lookup.indexed))
+        shared = [s for _, s in lookup.picks if set(access.slices.layout[s]) & set(indexed)]
+        access = replace(access, slices=access.slices.whole_on(shared))
     indices = indices.to(
         combined(indices.layout, access.to_indices(access.slices.layout, lookup.picks)) or indices.layout
     )

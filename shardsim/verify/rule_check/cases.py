@@ -64,7 +64,7 @@ class Cases:
     def require(self, *checks: Callable[[Types], object] | None) -> None:
         """Each check raises at sizes that do not suit it, and must pass at the given ones."""
         self._checks += filter(None, checks)
-        for check in (*self._checks, self.results_at):
+        for check in self._checks:
             check(self.given)
 
     def results_at(self, types: Types) -> Types:
@@ -109,12 +109,11 @@ class Cases:
 
     def _is_taken(self, types: Types) -> bool:
         try:
-            results = self.results_at(types)
             for check in self._checks:
                 check(types)
         except Exception:  # sizes that the user never gave, so any refusal of them is fair
             return False
-        return all(0 not in result.shape for result in results)
+        return all(0 not in result.shape for result in self.results_at(types))
 
     def _case(self, types: Types) -> Case:
         if elements(types) > MOST_ELEMENTS:

@@ -13,7 +13,7 @@ from shardsim.layout.mesh import Mesh
 from shardsim.runtime.devices import devices_for
 from shardsim.verify.compiler import compile_on
 from shardsim.verify.rule_check.interpreter import can_interpret, interpret
-from shardsim.verify.steps import side_by_side as side_by_side
+from shardsim.verify.steps import side_by_side
 
 Arrays = Sequence[np.ndarray]
 """One for each operand or result. Each has an extra first dimension, over several draws of values."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardsim.layout.axes import Axes, Layout, replicated, with_dims
@@ -10,6 +10,9 @@ from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.step import Tensors
 from shardsim.rules.op import Type
+
+Placements = tuple[tuple[Layout, Axes, str], ...]
+"""For each of some tensors, its layout, the axes along which it is partial, and the reduction."""
 
 
 class Claim(NamedTuple):
@@ -59,6 +62,17 @@ def every_tensor(kind: Type, mesh: Mesh, reductions: Sequence[str] = ()) -> Iter
         for reduction, count in itertools.product(reductions, range(1, len(free) + 1)):
             for owed in itertools.combinations(free, count):
                 yield Tensor.bound(mesh, kind.shape, layout, kind.dtype, owed, reduction)
+
+
+def placements(tensors: Iterable[Tensor]) -> Placements:
+    return tuple((tensor.layout, tensor.owed, tensor.reduction or "sum") for tensor in tensors)
+
+
+def placed(types: Sequence[Type], where: Placements, mesh: Mesh) -> Tensors:
+    return tuple(
+        Tensor.bound(mesh, shape, layout, dtype, owed, reduction)
+        for (shape, dtype), (layout, owed, reduction) in zip(types, where)
+    )
 
 
 def axes_used(tensors: Sequence[Tensor]) -> int:

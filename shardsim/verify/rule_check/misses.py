@@ -6,14 +6,14 @@ What is sound on several axes is sound on each alone, so only mixtures of those 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from shardsim.layout.axes import Axis
 from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.step import Tensors
-from shardsim.verify.rule_check.cases import Case
-from shardsim.verify.rule_check.layouts import Claim
+from shardsim.verify.rule_check.cases import Case, Types
+from shardsim.verify.rule_check.layouts import Claim, Placements, placed, placements
 from shardsim.verify.rule_check.trial import Trial
 
 Use = tuple[int | str | None, ...]
@@ -23,52 +23,77 @@ MOST_USES = 1000
 
 
 class Misses:
-    def __init__(self, trial: Trial, reductions: Sequence[str]) -> None:
-        self.trial, self.reductions = trial, reductions
+    def __init__(self, trial: Trial, reductions: Sequence[str], in_reverse: bool) -> None:
+        self.trial, self.reductions, self.in_reverse = trial, reductions, in_reverse
         self.found: list[Claim] = []
         self._missed: list[Counter[Use]] = []
-        self._sound: dict[Use, bool] = {}
+        self._is_sound: dict[tuple[int, Use], bool] = {}
+        """By the size of the axis."""
 
-    def can_search(self, case: Case) -> bool:
-        return math.prod(map(len, _choices(case, self.reductions))) <= MOST_USES
+    def can_search(self, operands: Types) -> bool:
+        return math.prod(map(len, _choices(operands, self.reductions))) <= MOST_USES
 
-    def search(self, case: Case, mesh: Mesh, offered: Collection[Tensors]) -> None:
-        """Layouts that only add to one already found are left out."""
-        axes = mesh.spanning_axes
-        _, *every_use = itertools.product(*_choices(case, self.reductions))
-        for count in range(1, len(axes) + 1):
-            uses = [use for use in every_use if self._sound.get(use, count == 1)]
-            tried: dict[Tensors, Counter[Use]] = {}
-            for order, chosen in itertools.product(
-                itertools.permutations(axes, count), itertools.product(uses, repeat=count)
-            ):
-                inputs = _laid_out(case, mesh, dict(zip(order, chosen)))
-                if inputs is None:
-                    continue
-                if inputs not in offered:
-                    tried.setdefault(inputs, Counter(chosen))
-                elif count == 1:
-                    self._sound[chosen[0]] = True
-            self._try(case, mesh, {inputs: mix for inputs, mix in tried.items() if self._is_new(mix)})
+    def search(self, cases: Sequence[Case], mesh: Mesh, answers: Sequence[Claim]) -> None:
+        """Looks at the first of `cases`. Layouts that only add to one already found are left out."""
+        case, offered = cases[0], {placements(claim.inputs) for claim in answers}
+        given_out = {placements(claim.outputs) for claim in answers}
+        for count in range(1, len(mesh.spanning_axes) + 1):
+            tried: dict[Claim, Mapping[Axis, Use]] = {}
+            for uses in self._mixtures(case, mesh, count):
+                inputs = _laid_out(case, mesh, uses)
+                if inputs and placements(inputs) in offered:
+                    self._remember(uses, True)
+                elif inputs and self._is_new(uses):
+                    tried.setdefault(Claim(mesh, inputs), uses)
+            for (claim, uses), computed in zip(tried.items(), self.trial.compute([(case, c) for c in tried])):
+                sound = self.trial.amended(case, claim, computed)
+                self._remember(uses, sound is not None)
+                if (
+                    sound
+                    and self._is_new(uses)
+                    and self._matters(sound, given_out)
+                    and self._holds(sound, cases[1:])
+                ):
+                    self.found.append(sound)
+                    self._missed.append(Counter(uses.values()))
+                    given_out.add(placements(sound.outputs))
 
-    def _try(self, case: Case, mesh: Mesh, tried: dict[Tensors, Counter[Use]]) -> None:
-        claims = [(case, Claim(mesh, inputs)) for inputs in tried]
-        for (_, claim), mix, computed in zip(claims, tried.values(), self.trial.compute(claims)):
-            sound = self.trial.amended(case, claim, computed)
-            if mix.total() == 1:
-                self._sound.setdefault(next(iter(mix)), sound is not None)
-            if sound and self._is_new(mix):
-                self.found.append(sound)
-                self._missed.append(mix)
+    def _mixtures(self, case: Case, mesh: Mesh, count: int) -> Iterator[dict[Axis, Use]]:
+        _, *every = itertools.product(*_choices(case.operands, self.reductions))
+        for axes in itertools.permutations(mesh.spanning_axes, count):
+            sound = (
+                [use for use in every if self._is_sound.get((axis.size, use), count == 1)] for axis in axes
+            )
+            yield from (dict(zip(axes, uses)) for uses in itertools.product(*sound))
 
-    def _is_new(self, mix: Counter[Use]) -> bool:
-        return not any(missed <= mix for missed in self._missed)
+    def _remember(self, uses: Mapping[Axis, Use], is_sound: bool) -> None:
+        if len(uses) == 1:
+            self._is_sound.update({(axis.size, use): is_sound for axis, use in uses.items()})
+
+    def _is_new(self, uses: Mapping[Axis, Use]) -> bool:
+        return not any(missed <= Counter(uses.values()) for missed in self._missed)
+
+    def _matters(self, claim: Claim, given_out: Collection[Placements]) -> bool:
+        """A reverse rule misses only outputs that it was asked for, and never kept."""
+        was_asked = all(y.reduction in (None, *self.reductions) for y in claim.outputs)
+        return not self.in_reverse or (was_asked and placements(claim.outputs) not in given_out)
+
+    def _holds(self, claim: Claim, cases: Sequence[Case]) -> bool:
+        """At other even sizes too, and so not by a coincidence of the first."""
+        mesh, inputs, outputs = claim.mesh, placements(claim.inputs), placements(claim.outputs)
+        resized = [
+            (c, Claim(mesh, placed(c.operands, inputs, mesh), placed(c.results, outputs, mesh)))
+            for c in cases
+        ]
+        even = [(case, other) for case, other in resized if all(x.is_even for x in other.inputs)]
+        return not any(
+            self.trial.fault(*pair, computed) for pair, computed in zip(even, self.trial.compute(even))
+        )
 
 
-def _choices(case: Case, reductions: Sequence[str]) -> list[list[int | str | None]]:
+def _choices(operands: Types, reductions: Sequence[str]) -> list[list[int | str | None]]:
     return [
-        [None, *(dim for dim, size in enumerate(kind.shape) if size > 1), *reductions]
-        for kind in case.operands
+        [None, *(dim for dim, size in enumerate(kind.shape) if size > 1), *reductions] for kind in operands
     ]
 
 

@@ -1,10 +1,12 @@
 """The forms that a rule can take. Each turns questions about layouts into claims."""
 
 import abc
+import contextlib
 import functools
 import itertools
 import math
 import re
+import string
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,11 +19,20 @@ from shardsim.planning.step import Step, Tensors
 from shardsim.rules.rule import Dims, Rule, parse_rule
 from shardsim.verify.rule_check.cases import Case, Types
 from shardsim.verify.rule_check.function import summary
-from shardsim.verify.rule_check.layouts import Claim, count_dealings, dealings, every_tensor
+from shardsim.verify.rule_check.layouts import (
+    Claim,
+    count_dealings,
+    dealings,
+    every_tensor,
+    placed,
+    placements,
+)
 from shardsim.verify.rule_check.reading import is_layout, read_tensor
 
 Question = tuple[Any, ...]
 """What a rule is asked, with no sizes in it, so that it can be asked again at smaller ones."""
+
+_WORD = re.compile(r"\b[a-zA-Z]\w*\b(?!=)")
 
 
 class BadAnswer(Exception):
@@ -99,17 +110,15 @@ def _splittable(rule: Rule) -> list[int]:
 
 
 def parse_factors(text: str, operands: Types, results: Types) -> Rule:
-    return parse_rule(_with_letters(text), [x.shape for x in operands], [y.shape for y in results])
-
-
-def _with_letters(text: str) -> str:
-    """`custom_partitioning` has words for factors and spaces between them: `batch m, m n -> batch n`."""
-    words = re.compile(r"\b[a-zA-Z]\w*\b(?!=)")
-    if not re.search(r"[\w.)]\s+[\w.(]", re.sub(r"\w+=[\w,]+", "", text)):
-        return text
-    names = list(dict.fromkeys(words.findall(text)))
-    letters = dict(zip(names, "abcdefghijklmnopqrstuvwxyz"))
-    return text if all(len(name) == 1 for name in names) else words.sub(lambda word: letters[word[0]], text)
+    """Factors are letters, or else words as `custom_partitioning` has them: `batch m, m n -> batch n`."""
+    shapes = [x.shape for x in operands], [y.shape for y in results]
+    try:
+        return parse_rule(text, *shapes)
+    except ShapeError:
+        letters = dict(zip(dict.fromkeys(_WORD.findall(text)), string.ascii_letters))
+        with contextlib.suppress(ShapeError):
+            return parse_rule(_WORD.sub(lambda word: letters.get(word[0], word[0]), text), *shapes)
+        raise
 
 
 class Inference(Form):
@@ -128,13 +137,10 @@ class Inference(Form):
 
     def questions(self, case: Case, mesh: Mesh) -> Iterable[Question]:
         choices = (every_tensor(kind, mesh, self.reductions) for kind in self._side(case))
-        return itertools.product(*([(x.layout, x.owed, x.reduction) for x in each] for each in choices))
+        return itertools.product(*map(placements, choices))
 
     def asked(self, case: Case, mesh: Mesh, question: Question) -> Tensors:
-        return tuple(
-            Tensor.bound(mesh, kind.shape, layout, kind.dtype, owed, reduction)
-            for kind, (layout, owed, reduction) in zip(self._side(case), question)
-        )
+        return placed(self._side(case), question, mesh)
 
     def answer(self, case: Case, mesh: Mesh, question: Question) -> Claim | None:
         asked = self.asked(case, mesh, question)
@@ -187,7 +193,4 @@ def _bound(layouts: Sequence[Any], types: Types, mesh: Mesh) -> Tensors:
             raise ShardingError(
                 f"{x} has {len(x.shape)} dimensions, and stands for a tensor of {len(shape)}."
             )
-    return tuple(
-        Tensor.bound(mesh, shape, x.layout, dtype, x.owed, x.reduction or "sum")
-        for x, (shape, dtype) in zip(given, types)
-    )
+    return placed(types, placements(given), mesh)

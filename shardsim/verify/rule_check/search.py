@@ -1,13 +1,15 @@
 """Asks a rule about every layout, mesh by mesh, and shrinks the first failure that it finds."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from shardsim.errors import ShapeError
 from shardsim.layout.mesh import Mesh
 from shardsim.verify.rule_check.cases import Case, Cases, elements
 from shardsim.verify.rule_check.layouts import Claim, axes_used
-from shardsim.verify.rule_check.misses import MOST_USES, Misses
+from shardsim.verify.rule_check.misses import Misses
 from shardsim.verify.rule_check.report import Counterexample, RuleReport
 from shardsim.verify.rule_check.rules import BadAnswer, Form, Question
 from shardsim.verify.rule_check.trial import Trial
@@ -37,7 +39,7 @@ class Search:
     cases: Cases
     rule: Form
     trial: Trial
-    misses: Misses
+    misses: Misses | None
     even_only: bool
 
     def run(self, report: RuleReport, meshes: Sequence[Mesh]) -> None:
@@ -46,20 +48,16 @@ class Search:
             cases, known = self.cases.for_mesh(mesh), len(report.checked)
             asked = ((case, question) for case in cases for question in self.rule.questions(case, mesh))
             failures = self._failures(mesh, asked, report)
-            if self.misses.can_search(cases[0]):
-                self.misses.search(cases[0], mesh, {claim.inputs for claim in report.checked[known:]})
+            if self.misses:
+                self.misses.search(cases, mesh, report.checked[known:])
             if failures:
                 report.counterexample = self._explained(
                     self._shrunk(min(failures, key=_Failure.size)), report
                 )
                 break
-        report.missed = self.misses.found
+        report.missed = self.misses.found if self.misses else []
         if not report.counterexample and not any(axes_used(c.inputs + c.outputs) for c in report.checked):
             report.notes.append("The rule split nothing at the sizes tried, so this shows little.")
-        if not self.misses.can_search(cases[0]):
-            report.notes.append(
-                f"Missed layouts were not looked for: one axis can split these inputs in over {MOST_USES:,} ways."
-            )
 
     def _failures(
         self, mesh: Mesh, asked: Iterable[tuple[Case, Question]], tally: RuleReport
@@ -87,10 +85,11 @@ class Search:
 
     def _shrunk(self, failure: _Failure) -> _Failure:
         for types in self.cases.smaller(failure.case.operands):
-            asked = [(self.cases.at(types), failure.question)]
-            for smaller in self._failures(failure.shown.mesh, asked, RuleReport("")):
-                if smaller.size() < failure.size():
-                    return self._shrunk(smaller)
+            with contextlib.suppress(ShapeError):  # the function may give only NaN at so small a size
+                asked = [(self.cases.at(types), failure.question)]
+                for smaller in self._failures(failure.shown.mesh, asked, RuleReport("")):
+                    if smaller.size() < failure.size():
+                        return self._shrunk(smaller)
         return failure
 
     def _explained(self, failure: _Failure, report: RuleReport) -> Counterexample:

@@ -14,7 +14,7 @@ from shardsim.rules.op import Kernel, Op, Type
 from shardsim.verify.rule_check import subjects
 from shardsim.verify.rule_check.blocks import DIVISIBLE
 from shardsim.verify.rule_check.cases import Case, Cases, Draw, Types
-from shardsim.verify.rule_check.misses import Misses
+from shardsim.verify.rule_check.misses import MOST_USES, Misses
 from shardsim.verify.rule_check.reading import read_mesh
 from shardsim.verify.rule_check.report import RuleReport
 from shardsim.verify.rule_check.rules import Factors, Form, Inference, parse_factors
@@ -38,6 +38,7 @@ def verify_rule(
     partial_inputs: Sequence[str] = (),
     kernel: Kernel | None = None,
     resize: bool = True,
+    find_missed: bool = True,
     draw: Draw | None = None,
     seed: int = 0,
     **attrs: Any,
@@ -55,6 +56,7 @@ def verify_rule(
         partial_inputs: Inputs are also offered as partial results of these kinds: sum, max or min.
         kernel: `kernel(block, *blocks)` is the work on one device, where that is not `fn`.
         resize: Other sizes are tried besides the given ones: even, uneven and smaller.
+        find_missed: Sound layouts that the rule does not offer are looked for.
         draw: `draw(rng, *shapes)` makes the inputs, for a function that needs special values.
     """
     given = _types(inputs)
@@ -64,7 +66,7 @@ def verify_rule(
     with jax.enable_x64(needs_x64([kind.dtype for kind in given])), jax.default_matmul_precision("highest"):
         cases = Cases(subject.function, given, resize, draw, seed)
         form = _form(rule, subject, cases, reverse, reductions)
-        cases.require(subject.op_at, form.fits)
+        cases.require(subject.op_at if subject.is_named else None, cases.results_at, form.fits)
         op_at = _op_at(subject, kernel)
         if op_at and uneven == "cut":
             raise ShardsimError(
@@ -72,8 +74,13 @@ def verify_rule(
             )
         report = RuleReport(subject.name)
         trial = Trial(subject.function, cases.is_jax, uneven != "cut", op_at, realigns=subject.is_named)
-        misses = Misses(Trial(subject.function, cases.is_jax, is_padded=True), reductions)
-        search = Search(cases, form, trial, misses, even_only=uneven == "skip")
+        misses = Misses(Trial(subject.function, cases.is_jax, is_padded=True), reductions, reverse)
+        if find_missed and not misses.can_search(given):
+            find_missed = False
+            report.notes.append(
+                f"Missed layouts were not looked for: one axis can split these inputs in over {MOST_USES:,} ways."
+            )
+        search = Search(cases, form, trial, misses if find_missed else None, even_only=uneven == "skip")
         search.run(report, _affordable(meshes, cases, form, report))
     return report
 
@@ -118,6 +125,15 @@ def _form(
         return subject.own_rule
     if isinstance(rule, str):
         return Factors(lambda types: parse_factors(rule, types, cases.results_at(types)))
+    try:
+        inspect.signature(rule).bind(*cases.given, **({"outputs": ()} if reverse else {}))
+    except TypeError as error:
+        call = "rule(*inputs, outputs=...)" if reverse else "rule(*inputs)"
+        raise ShardsimError(
+            f"The rule cannot be called as {call}: {error}. Give it one parameter for each."
+        ) from None
+    except ValueError:  # written in C, with no signature to look at
+        pass
     return Inference(rule, reverse, reductions)
 
 
