@@ -17,7 +17,7 @@ from shardsim.verify.rule_check.layouts import Claim, Placements, placed, placem
 from shardsim.verify.rule_check.trial import Trial
 
 Use = tuple[int | str | None, ...]
-"""What one mesh axis does to each input: the dimension that it splits, the reduction that it owes, or None."""
+"""What one mesh axis does to each input: the dimension it splits, the reduction it owes, or None."""
 
 MOST_USES = 1000
 

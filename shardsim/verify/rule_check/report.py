@@ -79,7 +79,8 @@ class RuleReport:
         uneven = sum(not claim.is_even for claim in self.checked)
         head = (
             f"{'ok' if self.ok else 'NOT OK'}: the rule for {self.name}, on meshes {meshes}: {self.tried:,} "
-            f"layouts tried, {self.declined:,} declined, {len(self.checked):,} answers run ({uneven:,} uneven)"
+            f"layouts tried, {self.declined:,} declined, "
+            f"{len(self.checked):,} answers run ({uneven:,} uneven)"
         )
         found = self.counterexample.lines() if self.counterexample else []
         missed = [f"missed: {claim}" for claim in self.missed[:_MOST_SHOWN]]

@@ -10,7 +10,7 @@ import string
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from shardsim.errors import ShardingError, ShardsimError
+from shardsim.errors import ShapeError, ShardingError, ShardsimError
 from shardsim.layout.axes import count
 from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
@@ -174,8 +174,8 @@ class Inference(Form):
                 return inputs, outputs
         raise ShardsimError(
             f"The rule returned {answer!r}. The function has {len(case.operands)} inputs and "
-            f"{len(case.results)} outputs; return a layout for each {'input' if self.in_reverse else 'output'}, "
-            "or a pair (inputs, outputs), or None to decline."
+            f"{len(case.results)} outputs; return a layout for each "
+            f"{'input' if self.in_reverse else 'output'}, or a pair (inputs, outputs), or None to decline."
         )
 
 

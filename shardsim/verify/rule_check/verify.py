@@ -1,5 +1,6 @@
 """`verify_rule`: reads its arguments, and sets up the search."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,7 +79,7 @@ def verify_rule(
         if find_missed and not misses.can_search(given):
             find_missed = False
             report.notes.append(
-                f"Missed layouts were not looked for: one axis can split these inputs in over {MOST_USES:,} ways."
+                f"No missed layouts were sought: an axis can split the inputs in over {MOST_USES:,} ways."
             )
         search = Search(cases, form, trial, misses if find_missed else None, even_only=uneven == "skip")
         search.run(report, _affordable(meshes, cases, form, report))
