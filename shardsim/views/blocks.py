@@ -131,10 +131,10 @@ class Blocks:
     def holders(
         self, sheet: dict[int, Span], row: Span, column: Span, term: int, most: int
     ) -> list[int | None]:
-        spans = {**sheet, self.down: row, self.across: column}
+        at = {self.down: row.piece, self.across: column.piece} | {dim: sheet[dim].piece for dim in sheet}
         index, copies = 0, count(self.copied)
         for dim, pieces in enumerate(self.pieces):
-            index = index * pieces + (spans[dim].piece if dim in spans else 0)
+            index = index * pieces + at.get(dim, 0)
         first = (index * count(self.owed) + term) * copies
         return [
             None if copy is None else device_at(self.mesh, self._digits, first + copy)

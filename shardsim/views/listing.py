@@ -1,4 +1,4 @@
-"""The user's source beside the plan: only the lines that made ops, and their neighbours in the same function."""
+"""The user's source beside the plan: the lines that made ops, and their nearest neighbours."""
 
 import ast
 import linecache

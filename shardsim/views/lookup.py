@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 
 from shardsim.planning.plan import Plan
 from shardsim.views.listing import listing_of
 from shardsim.views.outline import Outline
-from shardsim.views.terminal import listing_text, tensors_text
+from shardsim.views.terminal import listing_text, spaced, tensors_text
 from shardsim.views.text import plain
 
 
@@ -23,8 +23,9 @@ def found_text(plan: Plan, query: str) -> RenderableType:
         return all(word.search(text) for word in words)
 
     outline, parts = Outline(plan), []
-    if folds := [fold for fold in outline.tensors if matches([fold.name, fold.tensor, *fold.paths])]:
-        parts.append(tensors_text(folds))
+    for role, every in outline.tensors.items():
+        if folds := [fold for fold in every if matches([fold.name, fold.tensor, *fold.paths])]:
+            parts.append(tensors_text(role, folds))
     for file in listing_of(outline.ops):
         found = [
             line._replace(follows_gap=False)
@@ -32,4 +33,4 @@ def found_text(plan: Plan, query: str) -> RenderableType:
             if any(matches([line.code, *ops.keywords]) for ops in line.ops)
         ]
         parts += [listing_text(file._replace(lines=found))] * bool(found)
-    return Group(*parts) if parts else plain(f"Nothing matches {query!r}. Try part of a path, or file.py:12.")
+    return spaced(parts) if parts else plain(f"Nothing matches {query!r}. Try part of a path, or file.py:12.")

@@ -4,7 +4,7 @@ import base64
 import functools
 import hashlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup
@@ -43,7 +43,6 @@ def _environment() -> jinja2.Environment:
         percent="{:.0%}".format,
         plural=plural,
         svg=svg_of,
-        data_uri=_data_uri,
         digest=_digest,
         on=Tensor.on,
     )
@@ -55,28 +54,35 @@ def render(template: str, **context: Any) -> Markup:
     return Markup(_environment().get_template(template).render(context))
 
 
-def svg_of(picture: Picture) -> Markup:
+class Svg(NamedTuple):
+    markup: Markup
     """To sit inside HTML, whose text colour it takes. It has no script, style sheet or id."""
+    width: int
+    description: str
+
+    @property
+    def file(self) -> str:
+        """It brings its own background, so it is legible even where the theme is misreported."""
+        opening, _, rest = self.markup.partition("\n")
+        return str(render("file.svg", opening=opening, rest=rest))
+
+    @property
+    def data_uri(self) -> str:
+        return "data:image/svg+xml;base64," + base64.b64encode(self.file.encode()).decode()
+
+
+def svg_of(picture: Picture) -> Svg:
     drawing = framed(picture.drawing, _MARGIN)
-    leaves = list(drawing.leaves())
-    return render(
+    leaves, width = list(drawing.leaves()), math.ceil(drawing.width)
+    markup = render(
         "picture.svg",
-        width=math.ceil(drawing.width),
+        width=width,
         height=math.ceil(drawing.height),
         description=picture.description,
         shapes=[leaf for leaf in leaves if isinstance(leaf[2], Shape)],
         labels=[leaf for leaf in leaves if isinstance(leaf[2], Label) and leaf[2].text],
     )
-
-
-def standing_alone(svg: Markup) -> Markup:
-    """As a file. It brings its own background, so it is legible even where the theme is misreported."""
-    opening, _, rest = svg.partition("\n")
-    return render("file.svg", opening=opening, rest=rest)
-
-
-def _data_uri(svg: Markup) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(standing_alone(svg).encode()).decode()
+    return Svg(markup, width, picture.description)
 
 
 def _digest(template: str) -> str:

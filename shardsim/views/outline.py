@@ -10,7 +10,8 @@ from shardsim.layout.tensor import Tensor
 from shardsim.planning.plan import Plan, PlanStep
 from shardsim.planning.step import Collective
 
-_LAYER_NUMBER = re.compile(r"(?<![^/_])\d+(?![^/])")  # blocks/3/q and Dense_3/kernel, but not norm1
+# As in blocks/3/q and Dense_3/kernel. Not norm1, nor a leading number, which counts the outputs.
+_LAYER_NUMBER = re.compile(r"(?<=[/_])(\d+)(?![^/])")
 
 
 @dataclass(eq=False)
@@ -54,7 +55,6 @@ class Sends:
 class Tensors(NamedTuple):
     """Arguments or results that differ only in their layer's number."""
 
-    role: str
     name: str
     paths: list[str]
     tensor: Tensor
@@ -71,29 +71,31 @@ class Outline:
         """In program order."""
         self.sends = _folded_sends(plan, ops_of)
         """The costliest first."""
-        self.tensors = [
-            *_folded_tensors("argument", plan.arguments.items()),
-            *_folded_tensors("result", zip(plan.result_paths, plan.results)),
-        ]
+        self.tensors = {
+            "argument": _folded_tensors(plan.arguments.items()),
+            "result": _folded_tensors(zip(plan.result_paths, plan.results)),
+        }
+        """The largest first."""
 
 
 def folded_paths(paths: Iterable[str]) -> dict[str, list[str]]:
-    """`blocks/0/q` and `blocks/1/q` go under `blocks/*/q`. A path with no sibling keeps its name."""
+    """`blocks/0/q` and `blocks/1/q` go under `blocks/*/q`. A number that does not vary stays."""
     alike = defaultdict(list)
     for path in paths:
-        head, slash, rest = path.partition("/")
-        # A leading number is a position among the outputs, not a layer.
-        alike[
-            head + slash + _LAYER_NUMBER.sub("*", rest) if head.isdecimal() else _LAYER_NUMBER.sub("*", path)
-        ].append(path)
-    return {pattern if len(found) > 1 else found[0]: found for pattern, found in alike.items()}
+        alike[_LAYER_NUMBER.sub("*", path)].append(path)
+
+    def pattern(found: list[str]) -> str:
+        pieces = zip(*map(_LAYER_NUMBER.split, found))
+        return "".join("*" if len(set(piece)) > 1 else piece[0] for piece in pieces)
+
+    return {pattern(found): found for found in alike.values()}
 
 
-def _folded_tensors(role: str, named: Iterable[tuple[str, Tensor]]) -> list[Tensors]:
+def _folded_tensors(named: Iterable[tuple[str, Tensor]]) -> list[Tensors]:
     paths = defaultdict(list)
     for path, tensor in named:
         paths[tensor].append(path)
-    folds = [Tensors(role, *fold, tensor) for tensor in paths for fold in folded_paths(paths[tensor]).items()]
+    folds = [Tensors(*fold, tensor) for tensor in paths for fold in folded_paths(paths[tensor]).items()]
     return sorted(folds, key=lambda fold: -fold.local_bytes)
 
 
@@ -103,7 +105,7 @@ def _folded_ops(plan: Plan) -> dict[int, Ops]:
     by_identity: dict[object, Ops] = {}
     by_looks: dict[object, Ops] = {}
     ops_of = {}
-    for index in plan.steps._nodes:
+    for index in plan.steps.nodes:
         node = plan.program.nodes[index]
         source, is_backward = node.origin.source, node.origin.is_backward
         place = source.file, source.line, is_backward

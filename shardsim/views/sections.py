@@ -1,8 +1,12 @@
 """What each kind of result puts on a page: its picture, and the template that lays out the rest."""
 
+import functools
+import io
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from rich.console import Console, RenderableType
 
 from shardsim.cost.chip_files import chip_of
 from shardsim.cost.chips import Chip
@@ -14,18 +18,21 @@ from shardsim.layout.tensor import Tensor
 from shardsim.planning.plan import Plan
 from shardsim.planning.step import Step
 from shardsim.verify.report import Report
+from shardsim.verify.rule_check import Counterexample, RuleReport
 from shardsim.views.listing import listing_of
+from shardsim.views.markup import svg_of
 from shardsim.views.moves import looks_same
 from shardsim.views.outline import Outline, folded_paths
 from shardsim.views.pictures.checks import check_picture
 from shardsim.views.pictures.costs import memory_picture, time_picture
 from shardsim.views.pictures.devices import mesh_picture
 from shardsim.views.pictures.drawing import Picture
+from shardsim.views.pictures.rules import counterexample_picture
 from shardsim.views.pictures.steps import step_picture
 from shardsim.views.pictures.sweeps import sweep_picture
 from shardsim.views.pictures.tensors import tensor_picture
 from shardsim.views.subjects import Findings, Survey
-from shardsim.views.text import _tally
+from shardsim.views.text import tally
 
 DEFAULT_CHIP = "tpu-v5p"
 _PICTURES: dict[type, Callable[[Any], Picture]] = {
@@ -36,6 +43,7 @@ _PICTURES: dict[type, Callable[[Any], Picture]] = {
     Memory: memory_picture,
     Estimate: time_picture,
     Sweep: sweep_picture,
+    Counterexample: counterexample_picture,
 }
 _FOLDERS = re.compile(r"""(?<![^\s"'(`=])(?:[A-Za-z]:)?[/\\](?:[^/\\"':]+[/\\])+""")
 
@@ -48,6 +56,8 @@ class Section(NamedTuple):
 
 
 def picture_of(subject: Any) -> Picture | None:
+    if isinstance(subject, RuleReport):
+        subject = subject.counterexample
     if isinstance(subject, Tensor) and subject.mesh is None:
         return None
     return next((draw(subject) for kind, draw in _PICTURES.items() if isinstance(subject, kind)), None)
@@ -72,9 +82,15 @@ def section_of(subject: Any, chip: Chip | None, most_drawn: int) -> Section | No
     return picture and Section(picture.description, "picture.html", {"picture": picture})
 
 
+def text_section(subject: Any, shown: RenderableType) -> Section:
+    """For a result that reads best as the terminal shows it."""
+    Console(file=(page := io.StringIO()), width=120, color_system=None, force_jupyter=False).print(shown)
+    text = "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+    return Section(text.partition("\n")[0], "text.html", {"text": text, "picture": picture_of(subject)})
+
+
 def _plan(timed: Estimate, most_drawn: int, is_chip_assumed: bool) -> Section:
     plan, outline = timed.plan, Outline(timed.plan)
-    largest = outline.tensors[: 3 * most_drawn]
     context = {
         "plan": plan,
         "estimate": timed,
@@ -82,8 +98,9 @@ def _plan(timed: Estimate, most_drawn: int, is_chip_assumed: bool) -> Section:
         "outline": outline,
         "files": listing_of(outline.ops),
         "findings": plan.findings,
-        "step_pictures": [step_picture(sends.step) for sends in outline.sends[:most_drawn]],
-        "tensor_pictures": [tensor_picture(fold.tensor) for fold in largest],
+        "most_drawn": most_drawn,
+        "step_picture": step_picture,
+        "tensor_svg": functools.cache(lambda tensor: svg_of(tensor_picture(tensor))),
         "memory_picture": memory_picture(plan.memory, timed.chip),
         "time_picture": time_picture(timed),
         "folded_paths": folded_paths,
@@ -100,7 +117,7 @@ def _survey(survey: Survey, most_drawn: int) -> Section:
     context = {
         "rows": survey.rows,
         "pictures": pictures,
-        "tally": _tally(survey.rows),
+        "tally": tally(survey.rows),
         "looks_same": looks_same,
     }
     return Section("Checks against NumPy and XLA", "survey.html", context, is_searchable=True)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
-from rich.text import Text
 
 from shardsim.cost.chip_files import ChipLike, chip_of
 from shardsim.cost.estimate import Estimate, estimate
@@ -19,11 +18,12 @@ from shardsim.layout.tensor import Tensor
 from shardsim.planning.plan import Plan
 from shardsim.planning.step import Step
 from shardsim.verify.report import Report
+from shardsim.verify.rule_check import Counterexample, RuleReport
 from shardsim.views import cost_text, markup, terminal, text
 from shardsim.views.listing import listing_of
 from shardsim.views.lookup import found_text
 from shardsim.views.outline import Outline
-from shardsim.views.sections import Section, picture_of, section_of
+from shardsim.views.sections import Section, picture_of, section_of, text_section
 from shardsim.views.subjects import Findings, Survey, subjects_of
 
 _MOST_DRAWN_IN_NOTEBOOK, _MOST_DRAWN_ON_PAGE = 3, 10
@@ -44,7 +44,7 @@ def show(
     elif _is_in_notebook() and (html := html_of(obj, mesh=mesh, chip=chip)):
         sys.modules["IPython"].display.display({"text/html": html, "text/plain": repr(obj)}, raw=True)
     else:
-        for subject in subjects_of(obj, mesh):
+        for subject in subjects_of(obj, mesh) or [obj]:
             if (shown := _text(subject, chip)) is None:
                 raise _cannot_show(subject)
             Console(highlight=False).print(shown)
@@ -67,7 +67,7 @@ def svg_of(obj: Any, *, mesh: MeshLike | None = None) -> str:
         )
     if (picture := picture_of(subjects[0])) is None:
         raise _cannot_show(subjects[0])
-    return str(markup.standing_alone(markup.svg_of(picture)))
+    return markup.svg_of(picture).file
 
 
 def html_of(obj: Any, *, mesh: MeshLike | None = None, chip: ChipLike | None = None) -> str | None:
@@ -82,7 +82,7 @@ def page_of(obj: Any, *, mesh: MeshLike | None = None, chip: ChipLike | None = N
     """One self-contained page. A list, such as `[plan, report]`, shares it; a sweep brings its best plan."""
     subjects, sections = subjects_of(obj, mesh), []
     subjects += [subject[0] for subject in subjects if isinstance(subject, Sweep) and subject.rows]
-    for subject in subjects or [None]:
+    for subject in subjects or [obj]:
         if (section := _section(subject, chip, _MOST_DRAWN_ON_PAGE)) is None:
             raise _cannot_show(subject)
         sections.append(section)
@@ -92,12 +92,14 @@ def page_of(obj: Any, *, mesh: MeshLike | None = None, chip: ChipLike | None = N
 def text_of(obj: Any) -> RenderableType:
     """For rich. What has no table of its own is shown by its `repr`."""
     parts = [_text(subject, None) or text.plain(repr(subject)) for subject in subjects_of(obj)]
-    return parts[0] if len(parts) == 1 else Group(*parts)
+    return parts[0] if len(parts) == 1 else terminal.spaced(parts)
 
 
 def _section(subject: Any, chip: ChipLike | None, most_drawn: int) -> Section | None:
     if isinstance(subject, Row):
         subject, chip = subject.plan, chip or subject.estimate.chip
+    if isinstance(subject, Diff | RuleReport):
+        return text_section(subject, text_of(subject))
     return section_of(subject, None if chip is None else chip_of(chip), most_drawn)
 
 
@@ -127,6 +129,8 @@ def _text(subject: Any, chip: ChipLike | None) -> RenderableType | None:
             return cost_text.sweep_table(subject)
         case Row():
             return cost_text.row_summary(subject, subject.plan.program.name)
+        case RuleReport() | Counterexample():
+            return text.plain(repr(subject) if isinstance(subject, RuleReport) else subject)
         case Diff():
             return cost_text.diff_table(subject)
     return None
@@ -140,7 +144,7 @@ def _plan_text(plan: Plan, chip: ChipLike | None) -> RenderableType:
         cost_text.memory_summary(plan.memory, 4),
         *([] if chip is None else [cost_text.estimate_summary(estimate(plan, chip))]),
     ]
-    return Group(*[spaced for part in parts for spaced in (Text(), part)][1:])
+    return terminal.spaced(parts)
 
 
 def _is_in_notebook() -> bool:

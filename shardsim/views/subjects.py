@@ -32,13 +32,13 @@ def subjects_of(obj: Any, mesh: MeshLike | None = None) -> list[Any]:
         obj = obj.on(mesh)
     if isinstance(obj, jax.sharding.Mesh | AbstractMesh):
         obj = Mesh.of(obj)
-    if isinstance(obj, Row):
+    if isinstance(obj, Row | Finding):
         obj = [obj]
     if type(obj) not in (list, tuple):
         return [obj]
-    if all(isinstance(item, Finding) for item in obj):
+    if obj != [] and all(isinstance(item, Finding) for item in obj):
         return [Findings(obj)]
-    if all(isinstance(item, Row) for item in obj):
+    if obj and all(isinstance(item, Row) for item in obj):
         return [Survey(obj)]
     return [subject for item in obj if item is not None for subject in subjects_of(item, mesh)]
 

@@ -30,6 +30,10 @@ def _devices(devices: Iterable[int | None]) -> Text:
     return Text(" ").join(chips)
 
 
+def spaced(parts: Iterable[RenderableType]) -> RenderableType:
+    return Group(*[line for part in parts for line in (Text(), part)][1:])
+
+
 def mesh_text(mesh: Mesh) -> RenderableType:
     last = (mesh.spanning_axes or mesh.axes)[-1]
     grid = Table.grid(padding=(0, 1))
@@ -125,11 +129,12 @@ def listing_text(file: File) -> RenderableType:
     return table
 
 
-def tensors_text(folds: Iterable[Tensors]) -> RenderableType:
-    table = table_of("", "name", "count", "layout", "per device", right=["count", "per device"])
+def tensors_text(role: str, folds: Iterable[Tensors]) -> RenderableType:
+    table = table_of(role, "count", "layout", "per device", right=["count", "per device"])
     for fold in folds:
-        figures = f"{len(fold.paths):,}", plain(fold.tensor), format_bytes(fold.local_bytes)
-        table.add_row(fold.role, plain(fold.name), *figures)
+        table.add_row(
+            plain(fold.name), f"{len(fold.paths):,}", plain(fold.tensor), format_bytes(fold.local_bytes)
+        )
     return table
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardsim.views.pictures.drawing import ACCENT, INK, Drawing, label, note, stacked, table
 
 Unit = Callable[[float], str]
-_LEAST_LOGARITHMIC_RATIO = 8
+_LEAST_LOGARITHMIC_RATIO = 2
 _BAR_WIDTH = 160
 
 
@@ -30,11 +30,14 @@ class Scale(NamedTuple):
         low, high = min(values), max(values)
         if low <= 0 or high < _LEAST_LOGARITHMIC_RATIO * low:
             return Scale.from_zero(high)
-        margin = (high / low) ** 0.08
+        margin = (high / low) ** 0.1
         low, high = low / margin, high * margin
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
-        ticks = [n * 10.0**power for power in powers for n in ((1, 2, 5) if high < 300 * low else (1,))]
-        return Scale(low, high, [tick for tick in ticks if low <= tick <= high], is_logarithmic=True)
+        for steps in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1,)):
+            ticks = [tick for power in powers for n in steps if low <= (tick := n * 10.0**power) <= high]
+            if len(ticks) <= 9:
+                break
+        return Scale(low, high, ticks, is_logarithmic=True)
 
     def share(self, value: float) -> float:
         if self.is_logarithmic:

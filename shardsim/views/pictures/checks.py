@@ -3,6 +3,7 @@
 from collections import Counter
 
 from shardsim.layout.tensor import Tensor
+from shardsim.planning.plan import Plan
 from shardsim.planning.step import format_bytes
 from shardsim.verify.report import Report
 from shardsim.views.blocks import plural
@@ -33,17 +34,15 @@ def verdicts(report: Report) -> dict[str, bool | None]:
     return {_WORDS[verdict].format(what): verdict for what, verdict in found.items()}
 
 
-def _marked(part: Drawing, differs: bool) -> Drawing:
+def marked(part: Drawing, differs: bool) -> Drawing:
     return framed(part, 5, stroke=WARNING, weight=2) if differs else framed(part, 5)
 
 
 def _row(name: str, ours: Drawing, theirs: Drawing, matches: bool) -> list[Drawing]:
-    sign = (
-        label("=", "faint", 18)
-        if matches
-        else stacked([label("≠", "bold", 18), label("differs", "bold", 11)], -4, 0.5)
-    )
-    return [label(name), _marked(ours, not matches), sign, _marked(theirs, not matches)]
+    sign = label("=" if ours == theirs else "≈", "faint", 18)
+    if not matches:
+        sign = stacked([label("≠", "bold", 18), label("differs", "bold", 11)], -4, 0.5)
+    return [label(name), marked(ours, not matches), sign, marked(theirs, not matches)]
 
 
 def check_picture(report: Report) -> Picture:
@@ -53,7 +52,9 @@ def check_picture(report: Report) -> Picture:
     ranked = sorted(alike, key=lambda pair: (looks_same(*pair), -pair[0].local_bytes))
     rows = []
     for pair in ranked[:_MOST_LAYOUTS]:
-        name = f"{role} {pairs.index(pair)}" + f" and {alike[pair] - 1:,} more" * (alike[pair] > 1)
+        at = pairs.index(pair)
+        name = f"{role} {report.subject.result_paths[at] if isinstance(report.subject, Plan) else at}"
+        name += f" ({alike[pair]:,} alike)" * (alike[pair] > 1)
         rows.append(_row(name, draw_tensor(pair[0]), draw_tensor(pair[1]), looks_same(*pair)))
     flows = sorted(report.flows, key=lambda flow: (flow.matches, -max(flow.predicted, flow.compiled)))
     for flow in flows[:_MOST_FLOWS]:
@@ -64,11 +65,11 @@ def check_picture(report: Report) -> Picture:
     if report.traffic_matches is not None:
         ours, theirs = (label(format_bytes(size), "bold") for size in report.bytes_compared)
         rows.append(_row("sent per device", ours, theirs, report.traffic_matches))
-    headings = [Drawing(), _marked(note("PREDICTED"), False), Drawing(), _marked(note("XLA"), False)]
+    headings = [Drawing(), marked(note("PREDICTED"), False), Drawing(), marked(note("XLA"), False)]
     hidden = {"layout": len(ranked) - _MOST_LAYOUTS, "collective": len(flows) - _MOST_FLOWS}
     words = verdicts(report)
     parts = [
-        beside((_marked(label(text, "bold"), verdict is False) for text, verdict in words.items()), 12),
+        beside((marked(label(text, "bold"), verdict is False) for text, verdict in words.items()), 12),
         table([headings, *rows], (14, 4), [0, 0, 0.5, 0]) if rows else Drawing(),
         *(
             note(f"Not drawn: {plural(count, f'more {what}')}.")

@@ -52,7 +52,8 @@ def memory_picture(memory: Memory, chip: Chip | None = None) -> Picture:
 
 def time_picture(estimate: Estimate) -> Picture:
     seconds = estimate.seconds
-    head = f"{format_seconds(seconds)} on {estimate.chip.name}, bound by {estimate.bound}, MFU {estimate.mfu:.0%}"
+    head = f"{format_seconds(seconds)} on {estimate.chip.name}, "
+    head += f"bound by {estimate.bound}, MFU {estimate.mfu:.0%}"
     parts = {
         "compute": estimate.compute,
         "memory traffic": estimate.memory_traffic,

@@ -1,5 +1,6 @@
 """Shapes and labels that know their size, so that pictures are composed and never measured by hand."""
 
+import itertools
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -85,7 +86,7 @@ class Picture(NamedTuple):
 
 
 def _moves(points: Sequence[Point]) -> str:
-    return "l" + " ".join(f"{x - a:.4g} {y - b:.4g}" for (a, b), (x, y) in zip(points, points[1:]))
+    return "l" + " ".join(f"{x - a:.4g} {y - b:.4g}" for (a, b), (x, y) in itertools.pairwise(points))
 
 
 def label(text: object, style: str = "", size: int = FONT_SIZE, colour: str = INK) -> Drawing:

@@ -1,5 +1,6 @@
 """One op, left to right: the given layouts, the reshards, the local work, and the psum."""
 
+import textwrap
 from collections.abc import Sequence
 
 from shardsim.layout.axes import count
@@ -39,9 +40,7 @@ def _captions(moves: Sequence[Move]) -> list[Drawing]:
 
 
 def _change(before: Tensor, after: Tensor, moves: Sequence[Move]) -> Drawing:
-    captions = _captions(moves) or [
-        note(word) for word in free_change(before, after).rsplit(" ", 1 - looks_same(before, after))
-    ]
+    captions = _captions(moves) or [note(words) for words in textwrap.wrap(free_change(before, after), 8)]
     length = max(44, *(caption.width for caption in captions))
     return stacked([*captions, arrow(length, bool(moves))], 0, 0.5)
 

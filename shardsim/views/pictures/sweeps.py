@@ -21,7 +21,7 @@ from shardsim.views.pictures.drawing import (
     stacked,
 )
 
-_WIDTH, _HEIGHT, _MOST_NAMED = 720, 340, 60
+_WIDTH, _HEIGHT, _MOST_NAMED = 760, 380, 60
 Box = tuple[float, float, float, float]
 
 
@@ -41,21 +41,33 @@ def _marker(kind: str, tip: str = "") -> Drawing:
     return marker
 
 
-def _free_spot(point: Point, name: Drawing, reach: float, taken: Sequence[Box]) -> Box | None:
-    """The first place around a point where its name covers nothing."""
-    (x, y), width, height = point, name.width, name.height - 4
-    beside_it = [(x + reach, y - height / 2), (x - reach - width, y - height / 2)]
-    off_it = [
-        (left, top)
-        for top in (y + reach, y - reach - height)
-        for left in (x - width / 2, x - 6, x + 6 - width)
-    ]
-    for left, top in beside_it + off_it:
-        right, bottom = left + width, top + height
-        is_inside = left > 2 and top > 0 and right < _WIDTH + 40 and bottom < _HEIGHT
-        if is_inside and not any(a < right and left < c and b < bottom and top < d for a, b, c, d in taken):
-            return left, top, right, bottom
-    return None
+def _described(row: Row) -> str:
+    found = row.estimate
+    figures = f"{format_seconds(found.seconds)}, {format_bytes(found.peak_memory)}, MFU {found.mfu:.0%}"
+    return f"{Mesh(row.mesh)} ({figures})"
+
+
+def _overlap(first: Box, second: Box) -> bool:
+    return all(first[at] < second[at + 2] and second[at] < first[at + 2] for at in (0, 1))
+
+
+def _name(area: Drawing, point: Point, name: Drawing, reach: float, taken: list[Box]) -> None:
+    """Beside the point, or above or below it on a thread. A name that would cover something is left out."""
+    (x, y), width, height = point, name.width, name.height - 3
+    spots = [(x + reach, y - height / 2, 0.0), (x - reach - width, y - height / 2, 0.0)]
+    spots += [(x - width / 2, y + drop - height * (drop < 0), drop) for drop in (14, -14, 28, -28, 42, -42)]
+    for left, top, drop in spots:
+        box = left - 2, top, left + width + 2, top + height
+        start = y + math.copysign(reach - 2, drop)
+        thread = x - 1, min(start, y + drop), x + 1, max(start, y + drop)
+        needed = [box, thread] if drop else [box]
+        is_inside = left > 2 and top > 0 and box[2] < _WIDTH + 40 and box[3] < _HEIGHT
+        if is_inside and not any(_overlap(part, other) for part in needed for other in taken):
+            area.put(name, left, top - 1.5)
+            if drop:
+                area.line([(x, start), (x, y + drop)], opacity=0.5)
+            taken += needed
+            return
 
 
 def _chart(sweep: Sweep, rows: Sequence[Row]) -> Drawing:
@@ -74,23 +86,17 @@ def _chart(sweep: Sweep, rows: Sequence[Row]) -> Drawing:
         "too large" if not row.estimate.fits else "fits" if at else "best" for at, row in enumerate(rows)
     ]
     for row, point, kind in reversed(list(zip(rows, points, kinds))):
-        tip = f"{Mesh(row.mesh)}: {format_seconds(row.estimate.seconds)}, {format_bytes(row.estimate.peak_memory)}"
-        area.put(_marker(kind, tip), *point, 0.5, 0.5)
+        area.put(_marker(kind, _described(row)), *point, 0.5, 0.5)
     for row, point, kind in zip(rows[:_MOST_NAMED], points, kinds):
         name = label("\u00d7".join(map(str, row.mesh.values())), "bold" if kind == "best" else "faint", 11)
-        if spot := _free_spot(point, name, 13 if kind == "best" else 8, taken):
-            area.put(name, spot[0], spot[1] - 2)
-            taken.append(spot)
+        _name(area, point, name, 13 if kind == "best" else 8, taken)
     return plot.labelled(("peak memory per device", format_bytes), ("step time", format_seconds))
 
 
 def sweep_picture(sweep: Sweep) -> Picture:
     rows = [*sweep.rows, *(out.row for out in sweep.rejected if out.row)]
     title = f"{sweep.name} on {sweep.devices:,} {sweep.chip.name}"
-    verdict = "No mesh works."
-    if sweep.rows:
-        mesh, _, best = sweep.rows[0]
-        verdict = f"Best: {Mesh(mesh)}, {format_seconds(best.seconds)}, {format_bytes(best.peak_memory)}, MFU {best.mfu:.0%}"
+    verdict = f"Best: {_described(sweep[0])}" if sweep.rows else "No mesh works."
     parts = [label(title, "bold", 13), label(verdict)]
     if rows:
         keys = [beside([_marker(kind), note(kind)], 5, 0.5) for kind in ("best", "fits", "too large")]

@@ -8,7 +8,7 @@ from shardsim.layout.axes import count
 from shardsim.layout.tensor import Tensor
 from shardsim.views.blocks import Blocks, Span, abridged, colour_of
 from shardsim.views.pictures.devices import ACROSS, DOWN, draw_mesh, number
-from shardsim.views.pictures.drawing import INK, Drawing, Picture, beside, label, note, stacked, table
+from shardsim.views.pictures.drawing import INK, Drawing, Picture, beside, framed, label, note, stacked, table
 
 
 class Scale(NamedTuple):
@@ -31,33 +31,35 @@ def _bands(holders: Sequence[int | None]) -> float:
     return sum(_GAP_WIDTH if device is None else 1 for device in holders)
 
 
-def _block(
-    holders: Sequence[int | None], width: float, height: float, padded: Sequence[float], is_term: bool
-) -> Drawing:
+def _slanted(holders: Sequence[int | None], width: float, height: float) -> Drawing:
     """Copies share a block as slanted bands, which cannot be taken for a split of its columns."""
-    block = Drawing(width, height)
-    # Padding is drawn wide enough to see, and leaves room for the numbers.
-    low, wide = (
-        size - (share and min(max(share * size, 7), 0.4 * size))
-        for share, size in zip(padded, (height, width))
-    )
-    if 1 in padded:
-        block.hatch(0, 0, width, height)
-        low, wide = 16, width - 8
-    else:
-        block.hatch(wide, 0, width - wide, low)
-        block.hatch(0, low, width, height - low)
-    bands, band, right = Drawing(wide, low), wide / _bands(holders), 0.0
-    slant = min(0.18 * low, 0.4 * band)
+    bands, band, right = Drawing(width, height), width / _bands(holders), 0.0
+    slant = min(0.18 * height, 0.4 * band)
     for at, device in enumerate(holders):
         left, right = right, right + band * _bands([device])
         lean, next_lean = slant * (at > 0), slant * (at < len(holders) - 1)
         if device is not None:
-            corners = [(left + lean, 0), (right + next_lean, 0), (right - next_lean, low), (left - lean, low)]
-            bands.polygon(corners, fill=colour_of(device))
-        bands.put(number(device), (left + right) / 2, low / 2, 0.5, 0.5)
-    block.put(bands, *((width / 2, height / 2, 0.5, 0.5) if 1 in padded else ()))
-    block.box(0, 0, width, height, stroke=INK, weight=1.3, is_dashed=is_term)
+            top = [(left + lean, 0), (right + next_lean, 0)]
+            bands.polygon([*top, (right - next_lean, height), (left - lean, height)], fill=colour_of(device))
+        bands.put(number(device), (left + right) / 2, height / 2, 0.5, 0.5)
+    return bands
+
+
+def _block(holders: Sequence[int | None], width: float, height: float, row: Span, column: Span) -> Drawing:
+    block, below, right = Drawing(width, height), _padded_share(row), _padded_share(column)
+    if 1 in (below, right):
+        block.hatch(0, 0, width, height)
+        block.put(_slanted(holders, width - 8, 16), width / 2, height / 2, 0.5, 0.5)
+        return block
+
+    def unpadded(size: float, share: float) -> float:
+        """Padding is drawn wide enough to see, and leaves room for the numbers."""
+        return size - min(max(share * size, 7), 0.4 * size) if share else size
+
+    data = _slanted(holders, unpadded(width, right), unpadded(height, below))
+    block.hatch(data.width, 0, width - data.width, data.height)
+    block.hatch(0, data.height, width, height - data.height)
+    block.put(data)
     return block
 
 
@@ -97,8 +99,9 @@ def _sheet(blocks: Blocks, sheet: dict[int, Span], term: int, scale: Scale) -> D
     def cell(row: Span | None, column: Span | None) -> Drawing:
         if row is None or column is None:
             return note("" if row is column else ACROSS if row else DOWN)
-        padded = _padded_share(row), _padded_share(column)
-        return _block(held[row, column], width, height, padded, bool(blocks.owed))
+        block = _block(held[row, column], width, height, row, column)
+        # Dashes stand clear of the colour, against which they would vanish in a dark theme.
+        return framed(block, 2 if blocks.owed else 0.5, stroke=INK, weight=1.3, is_dashed=bool(blocks.owed))
 
     body = [[side, *(cell(row, column) for column in columns)] for row, side in zip(rows, sides)]
     grid = table([[Drawing(), *tops], *body], (3, 3), [1, *[0.5] * len(columns)])
@@ -107,7 +110,7 @@ def _sheet(blocks: Blocks, sheet: dict[int, Span], term: int, scale: Scale) -> D
 
 
 def _terms(blocks: Blocks, scale: Scale) -> Iterator[Drawing]:
-    for at, term in enumerate(abridged(count(blocks.owed), 3)):
+    for at, term in enumerate(abridged(count(blocks.owed), 4 if scale is SMALL else 3)):
         if at:
             yield label(blocks.operator, "bold", 16)
         if term is None:
