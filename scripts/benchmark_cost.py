@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import shardsim as ss
-from shardsim import models
+from shardsim import estimate, models
 
 MESHES = [(1, 64, 1), (2, 16, 2), (8, 8, 1), (1, 16, 4), (4, 4, 4), (2, 4, 8), (1, 32, 2), (4, 8, 2)]
 
@@ -25,7 +24,7 @@ def main() -> None:
         times = []
         for shape in MESHES:
             plan, predicting = timed(step.predict, dict(zip(step.axes, shape)))
-            _, costing = timed(lambda plan: (plan.memory.peak, ss.estimate(plan, "tpu-v5p").seconds), plan)
+            _, costing = timed(lambda plan: (plan.memory.peak, estimate(plan, "tpu-v5p").seconds), plan)
             times.append((predicting, costing))
         (predicting, costing), *further = times
         print(

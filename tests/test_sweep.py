@@ -59,12 +59,6 @@ def test_a_mesh_that_shard_map_cannot_split_is_rejected():
     assert reason.startswith("tracing fails")
 
 
-def test_a_shard_map_that_remembers_its_mesh_is_explained():
-    tied = jax.shard_map(jnp.sin, in_specs=P("data"), out_specs=P("data"))
-    with pytest.raises(ss.ShardsimError, match="tied to one mesh"):
-        ss.sweep(tied, X, **OPTIONS | {"in_specs": None})
-
-
 def test_tables_agree(swept):
     lines = list(csv.DictReader(io.StringIO(swept.to_csv(rejected=True))))
     saved = json.loads(swept.to_json())

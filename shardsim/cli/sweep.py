@@ -2,11 +2,12 @@
 
 import argparse
 import gc
+from collections.abc import Sequence
 
-import shardsim as ss
 from shardsim.cli import targets
 from shardsim.cli.model_options import add_program_arguments, program_of
-from shardsim.cli.options import add_json_flag, console, print_json, progress
+from shardsim.cli.options import add_html_flag, add_json_flag, console, print_json, progress, write_page
+from shardsim.errors import ShardsimError
 from shardsim.files import write_whole
 
 EXAMPLES = f"""\
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--csv", metavar="FILE", help="also write every mesh to this file")
     add_json_flag(parser)
+    add_html_flag(parser)
     add_program_arguments(parser)
 
 
@@ -50,20 +52,19 @@ def run(args: argparse.Namespace) -> int:
     chip = chip if args.slice_size is None else chip.replace(domain=args.slice_size)
     axes = args.axes.replace(",", " ").split() if args.axes else None
     gc.set_threshold(_NEW_OBJECTS_BETWEEN_COLLECTIONS)
-    with program_of(args, axes) as (fn, arguments, mesh, in_specs, out_specs, donated), progress("Sweeping"):
-        if mesh is None:
-            raise ss.ShardsimError(f"{args.target} names no mesh. Give its axes, as in --axes data,model.")
+    with program_of(args, axes) as target, progress("Sweeping"):
         found = sweep(
-            fn,
-            *arguments,
+            target.fn,
+            *target.args,
             devices=args.devices,
-            axes=ss.Mesh.of(mesh).axis_names,
+            axes=_axes_of(target),
             chip=chip,
-            in_specs=in_specs,
-            out_specs=out_specs,
-            donate_argnums=donated,
+            in_specs=target.in_specs,
+            out_specs=target.out_specs,
+            donate_argnums=target.donate_argnums,
             memory_limit=args.memory_limit,
         )
+    write_page(args.html, found)
     if args.csv:
         write_whole(args.csv, found.to_csv(rejected=True))
     change = diff(found[0].plan, found[1].plan, found.chip) if args.diff and len(found) > 1 else None
@@ -77,3 +78,18 @@ def run(args: argparse.Namespace) -> int:
     if change is not None:
         show("", cost_text.diff_table(change))
     return 0 if found else 1
+
+
+def _axes_of(target: targets.Target) -> Sequence[str]:
+    """Those of its mesh; failing that, those that its specs name, in the order that they first do."""
+    import jax
+
+    from shardsim.layout.mesh import Mesh
+
+    if target.mesh is not None:
+        return Mesh.of(target.mesh).axis_names
+    specs = [leaf for leaf in jax.tree.leaves(target.in_specs) if isinstance(leaf, jax.P)]
+    names = [name for name in jax.tree.leaves([tuple(spec) for spec in specs]) if isinstance(name, str)]
+    if not names:
+        raise ShardsimError("The program names no mesh axes. Give them, as in --axes data,model.")
+    return list(dict.fromkeys(names))

@@ -84,11 +84,11 @@ TYPICAL_GPU, TYPICAL_TPU = Efficiency(), Efficiency(network=0.3, pipelining=0.9)
 
 _GIB = 2**30
 _V4 = Efficiency(matmul=0.719, network=0.236, overlap=0.75, pipelining=0.9, memory=0.8)
-_V5E = Efficiency(matmul=0.795, network=0.224, overlap=0.739, pipelining=0.9, memory=0.806)
+_V5E = Efficiency(matmul=0.794, network=0.224, overlap=0.739, pipelining=0.9, memory=0.806)
 _V5P = Efficiency(matmul=0.786, network=0.423, overlap=0.762, pipelining=0.923, memory=0.756)
 _V6E = Efficiency(matmul=0.57, network=0.3, overlap=0.746, pipelining=0.9, memory=0.797)
 _AMPERE = Efficiency(matmul=0.708, network=0.8, overlap=0.758, pipelining=0.499, memory=0.78)
-_HOPPER = Efficiency(matmul=0.55, network=0.886, overlap=0.86, pipelining=0.495, memory=0.836)
+_HOPPER = Efficiency(matmul=0.55, network=0.886, overlap=0.86, pipelining=0.495, memory=0.835)
 
 CHIPS = {
     chip.name: chip

@@ -22,11 +22,12 @@ from shardsim.planning.step import format_bytes
 from shardsim.program.graph import Scope
 from shardsim.program.source import Source
 from shardsim.rules.op import Family
+from shardsim.shown import Shown
 
 _UNCOUNTED = (Family.BY_RULE, Family.REPLICATED, Family.SORT)
 
 
-class Estimate:
+class Estimate(Shown):
     """`seconds` is the sum of `compute`, `memory_traffic` and `exposed_communication`."""
 
     compute: float

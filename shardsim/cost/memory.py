@@ -15,6 +15,7 @@ from shardsim.planning.plan import Plan
 from shardsim.planning.step import format_bytes
 from shardsim.program.graph import Argument, Program, Value
 from shardsim.program.source import Source
+from shardsim.shown import Shown
 
 PARTS = ("arguments", "outputs", "activations", "gathered weights", "communication", "constants")
 _POINTER_BYTES = 8
@@ -34,7 +35,7 @@ class Buffer(NamedTuple):
         return self._asdict() | {"tensor": str(self.tensor), "source": str(self.source)}
 
 
-class Memory:
+class Memory(Shown):
     """Bytes on one device. `parts` add up to `peak`."""
 
     peak: int

@@ -28,7 +28,7 @@ def roofline(plan: Plan, chip: Chip) -> tuple[np.ndarray, np.ndarray, np.ndarray
     def work(op: Op, part: Partition) -> tuple[float, float, float]:
         shapes = local_shapes(op, part)
         size = sum(bytes_of(shape, kind.dtype) for shape, kind in zip(shapes, (*op.operands, *op.results)))
-        return flops_of(op, shapes), flops_of(op, shapes, chip.tile) / _rate(op, chip), size
+        return flops_of(op, shapes), flops_of(op, shapes, chip.tile) / rate_of(op, chip), size
 
     if kernels.heavy:
         rows = [kernel for kernel, _ in kernels.heavy]
@@ -37,7 +37,8 @@ def roofline(plan: Plan, chip: Chip) -> tuple[np.ndarray, np.ndarray, np.ndarray
     return flops, computing, moved / (chip.memory_bandwidth * chip.efficiency.memory) + chip.launch_seconds
 
 
-def _rate(op: Op, chip: Chip) -> float:
+def rate_of(op: Op, chip: Chip) -> float:
+    """The FLOPs a second that a heavy op reaches."""
     rate = chip.flops * chip.efficiency.matmul * (chip.efficiency.kernel if is_kernel(op) else 1)
     if op.operands[0].dtype.itemsize < 4:
         return rate

@@ -13,7 +13,7 @@ from shardsim.planning.plan import Plan
 from shardsim.planning.resharding.hops import ALL_REDUCE, REDUCE_SCATTER
 from shardsim.program.graph import Program, Scope, Value
 
-_COMBINED_BYTES = 256 * 2**20
+COMBINED_BYTES = 256 * 2**20
 """XLA merges alike collectives that nothing is waiting for. This is the size taken for one merged call."""
 
 
@@ -35,14 +35,14 @@ class Stream:
 
     @property
     def calls(self) -> int:
-        merged = math.ceil(self.bytes / _COMBINED_BYTES)
+        merged = math.ceil(self.bytes / COMBINED_BYTES)
         return len(self.sizes) if self.is_awaited else min(len(self.sizes), merged)
 
 
 @once_per_plan
 def streams_of(plan: Plan) -> list[Stream]:
     program, transfers = plan.program, plan.traffic.transfers
-    computed, awaited, totals = computed_values(program), awaited_values(program), _totals(program)
+    computed, awaited, totals = computed_values(program), awaited_values(program), totals_of(program)
     scattered = {
         t[:3]: count(t.message.send.axes) for t in transfers if t.message.send.kind == REDUCE_SCATTER
     }
@@ -67,7 +67,7 @@ def streams_of(plan: Plan) -> list[Stream]:
 
 
 @Program.derives
-def _totals(program: Program) -> dict[Value, Value]:
+def totals_of(program: Program) -> dict[Value, Value]:
     """For each value that is only ever added to others, the total that it ends up in."""
     fusion = fusion_of(program)
     nodes = [program.nodes[index] for index in fusion.nodes]

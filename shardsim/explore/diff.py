@@ -14,6 +14,7 @@ from shardsim.planning.plan import FORMAT_VERSION, Plan
 from shardsim.planning.step import format_bytes
 from shardsim.program.graph import Value
 from shardsim.program.source import Source
+from shardsim.shown import Shown
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Diff:
+class Diff(Shown):
     before: Plan
     after: Plan
     arguments: dict[str, tuple[str | None, str | None]]

@@ -12,6 +12,7 @@ from shardsim.cost.estimate import Estimate
 from shardsim.errors import ShardsimError
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.plan import FORMAT_VERSION, Plan
+from shardsim.shown import Shown
 
 _FIGURES = (
     "seconds",
@@ -49,7 +50,7 @@ class Rejected(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Sweep(Sequence[Row]):
+class Sweep(Sequence[Row], Shown):
     """The meshes that work, fastest first. The others are `rejected`, the nearest to fitting first."""
 
     name: str

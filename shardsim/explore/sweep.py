@@ -22,10 +22,6 @@ from shardsim.program.graph import Program
 from shardsim.program.tracing import for_mesh, trace
 
 MOST_DEVICES, MOST_MESHES = 2**24, 5_000
-_FIXED_MESH = (
-    "A shard_map in this program is tied to one mesh: JAX keeps the mesh that it was given, or first traced "
-    "under. Call jax.shard_map inside the function, with no mesh, so that each trace makes it anew."
-)
 
 
 def sweep(
@@ -60,14 +56,12 @@ def sweep(
 
     rows, rejected = [], []
     for mesh in meshes:
-        if reason := _unevenness(pinned, Mesh(mesh)):
+        if reason := unevenness(pinned, Mesh(mesh)):
             rejected.append(Rejected(mesh, reason))
             continue
         try:
             traced = for_mesh(program, Mesh(mesh))
         except (TypeError, ValueError) as error:  # as JAX reports shapes that shard_map cannot split
-            if "should match the mesh passed to shard_map" in str(error):
-                raise ShardsimError(_FIXED_MESH) from error
             rejected.append(Rejected(mesh, f"tracing fails: {' '.join(str(error).split())[:300]}"))
             continue
         row = Row(mesh, plan := predict(traced, mesh=mesh, **options), estimate(plan, chip))
@@ -115,7 +109,7 @@ def _pinned_arguments(program: Program, in_specs: Any) -> dict[Tensor, str]:
     return pinned
 
 
-def _unevenness(pinned: dict[Tensor, str], mesh: Mesh) -> str | None:
+def unevenness(pinned: dict[Tensor, str], mesh: Mesh) -> str | None:
     """`jit` refuses an argument that its axes do not divide."""
     for unbound, path in pinned.items():
         tensor = unbound.on(mesh)

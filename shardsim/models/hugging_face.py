@@ -104,7 +104,8 @@ def _from_config(content: Mapping[str, Any], name: str) -> Transformer:
     notes += ["The weights are modelled unquantised."] * ("quantization_config" in config)
     if family in ("mistral", "mixtral") and "sliding_window" in config:
         fields["window"] = _count(config, "sliding_window")
-    return Transformer(**fields | {"notes": tuple(notes)})
+    fields["notes"] = tuple(notes)
+    return Transformer(**fields)
 
 
 def _count(config: Mapping[str, Any], key: str) -> int:

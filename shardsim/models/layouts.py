@@ -43,5 +43,5 @@ class Layouts:
     def gathered(self, x: jax.Array, dims: str) -> jax.Array:
         """Pins a weight for its use, and leaves its gradient free to take the stored layout."""
         pin = jax.custom_jvp(lambda x: self.pin(x, dims))
-        pin.defjvp(lambda primals, tangents: (pin(*primals), *tangents))
+        pin.defjvp(lambda primals, tangents: (pin(*primals), tangents[0]))
         return pin(x)
