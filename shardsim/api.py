@@ -8,6 +8,7 @@ from shardsim.cost.memory import Memory
 from shardsim.errors import CompileError, DeviceError, ShapeError, ShardingError, ShardsimError
 from shardsim.explore.diff import Diff, diff
 from shardsim.explore.rows import Sweep
+from shardsim.explore.search import Found, NothingFits, Suggestions, search, suggest
 from shardsim.explore.sweep import sweep
 from shardsim.layout.mesh import Mesh, mesh_shapes
 from shardsim.layout.tensor import Tensor
@@ -40,9 +41,11 @@ __all__ = [
     "Efficiency",
     "Estimate",
     "Finding",
+    "Found",
     "Graph",
     "Memory",
     "Mesh",
+    "NothingFits",
     "Plan",
     "Program",
     "Report",
@@ -52,6 +55,7 @@ __all__ = [
     "ShardingError",
     "ShardsimError",
     "Step",
+    "Suggestions",
     "Sweep",
     "Tensor",
     "blocks",
@@ -69,8 +73,10 @@ __all__ = [
     "register_rule",
     "run",
     "save",
+    "search",
     "show",
     "specs_from_flax",
+    "suggest",
     "sweep",
     "trace",
     "verify_rule",

@@ -30,9 +30,11 @@ def make_shard_maps_forget(mesh: jax.sharding.AbstractMesh) -> None:
 
     A prediction's mesh is imaginary, so it must not stay in the user's functions.
     """
-    made = jax.shard_map(lambda: (), in_specs=(), out_specs=())
-    code = inspect.unwrap(made, stop=lambda function: "mesh" in function.__code__.co_freevars).__code__
+    wrapper = jax.shard_map(lambda: (), in_specs=(), out_specs=())  # it hides the function that we want
+    (code,) = (
+        x.__code__ for x in inspect.getclosurevars(wrapper).nonlocals.values() if inspect.isfunction(x)
+    )
     for function in filter(inspect.isfunction, gc.get_referrers(code)):
-        cell = (function.__closure__ or ())[code.co_freevars.index("mesh")]
+        cell = dict(zip(code.co_freevars, function.__closure__ or ()))["mesh"]
         if isinstance(cell.cell_contents, jax.sharding.AbstractMesh) and cell.cell_contents == mesh:
             cell.cell_contents = None

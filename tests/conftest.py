@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 # XLA logs a warning for each full rematerialisation, and many tests cause one on purpose.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -6,6 +7,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import pytest
 
 from shardsim.cli import main
+from shardsim.rules import registry
+from shardsim.rules.named import NAMED_OPS
 
 
 @pytest.fixture
@@ -20,3 +23,10 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def registries_restored():
+    """For tests that register ops or rules."""
+    with mock.patch.dict(NAMED_OPS), mock.patch.dict(registry._USERS):
+        yield

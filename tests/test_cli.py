@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import shardsim as ss
-from shardsim.rules.named import NAMED_OPS
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = f"{ROOT}/examples/mlp.py:train"
@@ -38,12 +37,9 @@ def test_every_layout_over_several_meshes(cli):
     assert (status, len(json.loads(out)["rows"])) == (0, 7 + 3)
 
 
-def test_a_failed_check_exits_with_one(cli):
+def test_a_failed_check_exits_with_one(cli, registries_restored):
     ss.register_op("i->", name="wrong")(lambda x: x.max())
-    try:
-        status, out, _ = cli("check", "wrong", "6/x")
-    finally:
-        del NAMED_OPS["wrong"]
+    status, out, _ = cli("check", "wrong", "6/x")
     assert (status, "WRONG" in out) == (1, True)
 
 

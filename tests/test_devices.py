@@ -28,10 +28,11 @@ from jax._src import xla_bridge
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 1e-9)
 before = dict(jax.config.values)
 step = ss.infer("matmul", "i64[4,6/x]", "i64[6,8/y]", mesh={"x": 2, "y": 4}, policy="xla")
-plan = ss.predict(lambda x: x.sum(), jax.ShapeDtypeStruct((8,), "float32"), mesh={"x": 2}, in_specs=jax.P("x"))
+x = jax.ShapeDtypeStruct((8,), "float32")
+plan = ss.predict(lambda x: x * 2, x, mesh={"x": 2}, in_specs=jax.P("x"))
 assert not xla_bridge.backends_are_initialized()
 assert len(jax.devices()) == 1
-assert ss.check(plan).values_compared == ss.check(plan).values_compared == 2
+assert [ss.check(plan).values_compared for _ in range(2)] == [2, 2]
 assert jax.config.values == before and len(jax.devices()) == 1
 print(ss.check(step).devices)
 """
@@ -58,5 +59,5 @@ def test_a_mesh_too_large_for_the_cpu_is_inferred_but_not_run():
     step = ss.infer("sum", "65536/x", mesh={"x": 65536})
     assert step.outputs[0].partial == ("x",)
     for attempt in (lambda: ss.run(step, np.zeros(65536, np.float32)), lambda: ss.check(step)):
-        with pytest.raises(ss.DeviceError, match="65,536 devices.*smaller mesh"):
+        with pytest.raises(ss.DeviceError, match=r"65,536 devices.*smaller mesh"):
             attempt()

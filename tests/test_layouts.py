@@ -41,6 +41,10 @@ def test_text_reads_back(text):
     assert ss.Tensor(str(tensor)).on(MESH) == tensor
 
 
+def test_partial_axes_may_be_given_by_index():
+    assert ss.Tensor((4,), partial=0).on(MESH).partial == ("x",)
+
+
 def test_text_may_be_typed_loosely():
     assert ss.Tensor(" 64 / y , 32/#0, ").on(MESH) == ss.Tensor("float32[64/y,32/x]").on(MESH)
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -21,6 +20,7 @@ import shardsim as ss
 MESH = {"data": 2, "model": 4}
 PARAMS = {"up": array(8, 16), "down": array(16, 8)}
 SPECS = {"up": P(None, "model"), "down": P("model")}
+IN_SPECS = SPECS, P("data")
 
 
 def loss(params, x):
@@ -32,7 +32,7 @@ def line(offset):
     return f"test_predict.py:{loss.__code__.co_firstlineno + offset}"
 
 
-def predict(fn=loss, in_specs=(SPECS, P("data")), mesh=MESH, **options):
+def predict(fn=loss, in_specs=IN_SPECS, mesh=MESH, **options):
     return ss.predict(fn, PARAMS, array(4, 8), mesh=mesh, in_specs=in_specs, **options)
 
 
@@ -91,6 +91,8 @@ def test_shard_map_is_traced_again_for_other_sizes():
     plan = ss.predict(ss.trace(fn, array(16), mesh={"x": 2}), mesh={"x": 8}, in_specs=P("x"))
     assert [(c.kind, c.axes, c.bytes_sent) for c in plan.collectives] == [("all-reduce", ("x",), 14)]
     assert plan.results[0].shape == (2,)
+    with jax.set_mesh(ss.devices_for(ss.Mesh({"x": 4})).mesh):  # the function is still the user's to call
+        assert fn(jnp.ones(16)).shape == (4,)
 
 
 def normalised(x):
@@ -177,11 +179,14 @@ def test_linen_metadata_and_logical_rules():
     assert plan.out_specs == P(None, "model")
     with nn.logical_axis_rules(rules):
         assert ss.predict(model.apply, params, array(4, 8), mesh=MESH).out_specs == P(None, "model")
-    with pytest.raises(ss.ShardingError, match="logical axis 'mlp'. Did you mean 'mpl'"):
+    with pytest.raises(ss.ShardingError, match=r"logical axis 'mlp'. Did you mean 'mpl'"):
         ss.specs_from_flax(params, [("embed", None), ("mpl", "model")])
 
 
 def test_nnx_metadata_and_logical_rules():
+    nnx = pytest.importorskip(
+        "flax.nnx", exc_type=ImportError
+    )  # it uses private names, and can lag behind JAX
     init = nnx.with_partitioning(nnx.initializers.zeros, (None, "mlp"), eager_sharding=False)
     graph, state = nnx.split(nnx.eval_shape(lambda: nnx.Linear(8, 16, kernel_init=init, rngs=nnx.Rngs(0))))
     apply = functools.partial(

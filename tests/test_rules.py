@@ -11,18 +11,9 @@ from jax.sharding import PartitionSpec as P
 from random_programs import array
 
 import shardsim as ss
-from shardsim.rules import registry
-from shardsim.rules.named import NAMED_OPS
 from shardsim.rules.rule import parse_rule
 
-
-@pytest.fixture(autouse=True)
-def registries_restored():
-    saved = dict(NAMED_OPS), dict(registry._USERS)
-    yield
-    for table, before in zip((NAMED_OPS, registry._USERS), saved):
-        table.clear()
-        table.update(before)
+pytestmark = pytest.mark.usefixtures("registries_restored")
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ def random_question(pick):
         return f"{dtype}[{','.join(map(str, sizes))}]"
 
     x, real, flat = typed(shape), typed(shape, "f32"), typed([math.prod(shape[dim:])], "f32")
+    norm = {"begin_norm_axis": dim, "flat_stats": pick.random() < 0.7, "epsilon": 0.1}
     return pick.choice([
         ("matmul", [x, typed([shape[-1], other])], {}),
         ("add", [x, typed(shape[dim : dim + 1])], {"axis": dim}),
@@ -93,7 +94,7 @@ def random_question(pick):
         ("max", [typed(shape, pick.choice(["f32", "bf16", "i32", "bool"]))], {"axis": dims}),
         ("relu", [real], {}),
         ("softmax", [real], {"axis": dim}),
-        ("layer_norm", [real, flat, flat], {"begin_norm_axis": dim, "flat_stats": pick.random() < 0.7, "epsilon": 0.1}),
+        ("layer_norm", [real, flat, flat], norm),
         ("transpose", [x], {"perm": pick.sample(range(len(shape)), len(shape))}),
         ("reshape", [x], {"shape": pick.choice([[-1], shape[::-1], [0, -1, 1]])}),
         ("split", [x], {"num_or_sections": [shape[dim] // 2, -1], "axis": dim}),

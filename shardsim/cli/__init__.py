@@ -12,7 +12,7 @@ from shardsim.cli import check, explain, sweep
 from shardsim.errors import ShardsimError
 
 COMMANDS = (check, explain, sweep)
-"""Each module has a docstring, `EXAMPLES`, `add_arguments(parser)` and `run(args)`, which gives the exit status."""
+"""Modules with a docstring, `EXAMPLES`, `add_arguments(parser)`, and `run(args)` for the exit status."""
 BAD_INPUT, INTERRUPTED = 2, 130
 
 _EPILOG = """\

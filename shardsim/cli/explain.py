@@ -29,11 +29,13 @@ def run(args: argparse.Namespace) -> int:
     from shardsim.views.cost_text import estimate_summary, findings_list
     from shardsim.views.text import plan_check, plan_summary
 
-    fn, arguments, mesh, *specs = target = targets.load_target(args.target, args.mesh)
+    fn, arguments, mesh, in_specs, out_specs, donated = targets.load_target(args.target, args.mesh)
     if mesh is None:
         raise ss.ShardsimError(f"{args.target} names no mesh. Add one, as in --mesh data=8,model=4.")
     with targets.users_code(args.target):
-        plan = ss.predict(fn, *arguments, mesh=mesh, **dict(zip(target._fields[3:], specs)))
+        plan = ss.predict(
+            fn, *arguments, mesh=mesh, in_specs=in_specs, out_specs=out_specs, donate_argnums=donated
+        )
         with progress("Compiling"):
             report = ss.check(plan) if args.check else None
     estimate = ss.estimate(plan, args.chip) if args.chip else None

@@ -39,13 +39,13 @@ class Tensor(Shown):
         shape: Sequence[int] | str,
         layout: Any = None,
         dtype: Any = "float32",
-        partial: Iterable[AxisRef] | str = (),
+        partial: Iterable[AxisRef] | AxisRef = (),
         *,
         reduction: str = "sum",
         mesh: MeshLike | None = None,
     ) -> None:
         if isinstance(shape, str):
-            if layout is not None or partial or dtype != "float32":
+            if layout is not None or _read_refs(partial) or dtype != "float32":
                 raise ShardingError(f"{shape!r} already gives the layout and dtype; pass the text alone.")
             shape, dims, dtype, partial, reduction = parse_tensor(shape)
         else:
@@ -53,7 +53,7 @@ class Tensor(Shown):
             if isinstance(layout, NamedSharding):
                 layout, mesh = layout.spec, layout.mesh if mesh is None else mesh
             dims = read_layout(layout, shape)
-            partial = partial or sorted(getattr(layout, "unreduced", ()))
+            partial = _read_refs(partial) or sorted(getattr(layout, "unreduced", ()))
         if reduction not in REDUCTIONS:
             raise ShardingError(unknown("reduction", reduction, REDUCTIONS))
         self.shape, self.dtype = shape, as_dtype(dtype)

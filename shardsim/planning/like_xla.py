@@ -106,7 +106,8 @@ def _readers(program: Program) -> tuple[list[_Kind], list[tuple[int, Callable[..
         n.outputs[0] for n in program.nodes if n.op.name == "broadcast_in_dim" and not n.op.operands[0].shape
     }
     numbered: dict[object, int] = {}
-    kinds, readers = [], []
+    kinds: list[_Kind] = []
+    readers = []
     for node in program.nodes:
         is_uniform = (*[value in uniform for value in node.inputs], *[False] * len(node.outputs))
         kind = numbered.setdefault((node.op, node.manual, is_uniform), len(numbered))

@@ -49,10 +49,8 @@ def predict(
         raise ShardsimError("The strict policy is for named ops. Use infer or a Graph, or leave out policy.")
     program = for_mesh(fn, mesh) if isinstance(fn, Program) else trace(fn, *args, mesh=mesh)
     program = annotations.typed_by(program, in_specs)
-    in_pins, out_pins = (
-        annotations.argument_pins(program, in_specs),
-        annotations.result_pins(program, out_specs),
-    )
+    in_pins = annotations.argument_pins(program, in_specs)
+    out_pins = annotations.result_pins(program, out_specs)
     plan = plan_like_xla(program, on_own_devices(program, mesh), in_pins, out_pins)
     plan.donated = annotations.donated_arguments(program, donate_argnums)
     return plan
@@ -72,7 +70,7 @@ def plan_graph(graph: Graph, mesh: Mesh, policy: str, wanted: Sequence[Tensor] =
         plan = plan_strictly(graph.as_program(), mesh, feeds, wanted)
     else:
         in_pins = [None if wanted else Pin(tensor.layout) for tensor in feeds]
-        out_pins = [Pin(tensor.layout) for tensor in wanted] or [None] * len(graph.outputs)
+        out_pins = [Pin(wanted[index].layout) if wanted else None for index in range(len(graph.outputs))]
         # jit takes no uneven arguments, so such a graph can only be part of a larger program.
         plan = plan_like_xla(
             graph.traced(mesh), mesh, in_pins, out_pins, all(tensor.is_even for tensor in feeds)

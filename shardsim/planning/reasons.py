@@ -21,7 +21,7 @@ def reason_for(transfer: Transfer, step: Step) -> str:
     if isinstance(hop, Reduce | ReduceScatter) and transfer.is_before:
         return f"{step.op} is given {old}, which is still partial"
     if isinstance(hop, Reduce | ReduceScatter | Contest):
-        return f"{step.op} reduces a dimension that is split over {axes}, so each device has only a partial {old}"
+        return f"{step.op} reduces a dimension split over {axes}, so devices hold only a partial {old}"
     if isinstance(hop, Halo):
         return f"{step.op} needs elements along dimension {hop.dim} of {old} that neighbours on {axes} hold"
     if transfer.is_before:

@@ -77,7 +77,7 @@ def _conflict(op: Op, first: Tensor, second: Tensor, one: Axes, other: Axes) -> 
     names = ["/".join(map(str, axes)) for axes in (one, other)]
     return ShardingError(
         f"{op.name} lines up a dimension that {first} splits over {names[0]} with one that {second} splits "
-        f"over {names[1]}. Use the same axis for both, replicate one, or pass policy='xla' to reshard as XLA does."
+        f"over {names[1]}. Use the same axis for both, replicate one, or pass policy='xla' to reshard."
     )
 
 

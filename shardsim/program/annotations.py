@@ -86,6 +86,7 @@ def _is_leaf(node: Any) -> bool:
 
 def _spread(specs: Any, tree: Any, what: str, names: Sequence[str] = ()) -> list[PartitionSpec | None]:
     """Gives each array of `tree` the spec that the prefix tree `specs` has above it."""
+    structure: Any
     entries, structure = jax.tree.flatten(specs, is_leaf=_is_leaf)
     try:
         subtrees = structure.flatten_up_to(tree)

@@ -64,9 +64,13 @@ class Builder:
         return self._seen.setdefault((kind, literal.tobytes()), Constant(kind, literal, is_uniform=True))
 
     def op(
-        self, name: str, operands: Sequence[Operand], results: Sequence[Type], params: Mapping[str, Any],
+        self,
+        name: str,
+        operands: Sequence[Operand],
+        results: Sequence[Type],
+        params: Mapping[str, Any],
         primitive: Any = None,
-    ) -> Op:  # fmt: skip
+    ) -> Op:
         """The one `Op` for this primitive, these types and these parameters."""
         types = tuple([self.type_of(operand) for operand in operands]), tuple(results)
         key = name, types, tuple(params.items())
@@ -96,7 +100,7 @@ class Builder:
 
     def add_node(self, op: Op, operands: Sequence[Operand], like: Sequence[Value] = ()) -> Node:
         inputs = tuple([self.use(operand) for operand in operands])
-        outputs = tuple(map(self.new_value, op.results, like or [None] * len(op.results)))
+        outputs = tuple(map(self.new_value, op.results, like) if like else map(self.new_value, op.results))
         node = Node(op, inputs, outputs, self.origin, self.scope, self.manual)
         self.region.nodes.append(node)
         self.producers.update(dict.fromkeys(outputs, node))
@@ -153,6 +157,13 @@ class Builder:
         nodes = list(self.body.walk())
         position = {node: index for index, node in enumerate(nodes)}
         return Program(
-            self.body, self.types, self.slots, self.constants, self.pins, self.twins, self.homes,
-            nodes, [position[node] for node in post_order if node in position],
-        )  # fmt: skip
+            self.body,
+            self.types,
+            self.slots,
+            self.constants,
+            self.pins,
+            self.twins,
+            self.homes,
+            nodes,
+            [position[node] for node in post_order if node in position],
+        )

@@ -7,7 +7,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import PartitionSpec
 
 from shardsim.layout.axes import Shape
-from shardsim.program.graph import Pin
+from shardsim.program.graph import Pin, Value
 from shardsim.program.lowering import Lowering, Operands, barrier, lowers, pin_of, pin_of_sharding, type_of
 
 
@@ -68,7 +68,7 @@ def _shard_map(low: Lowering, equation: Any, operands: Operands) -> Operands:
         some_stay_automatic = low.all_axes > outer | taken
         return pin_of(spec, shape)._replace(open=frozenset(range(len(shape)) if some_stay_automatic else ()))
 
-    blocks = []
+    blocks: list[Value] = []
     for operand, spec, var in zip(operands, params["in_specs"], body.invars):
         pin = edge(spec, low.type_of(operand).shape)
         placed = low.constrain(operand, pin._replace(barred=taken))

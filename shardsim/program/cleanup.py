@@ -54,10 +54,12 @@ def redirect_to_constraints(body: Region, producers: Mapping[Value, Node], argum
                 region.nodes.insert(region.nodes.index(producer) + 1 if producer else 0, head)
                 _redirect(others, value, head)
             elif (tail := _end_of_chain(head, users)) is not head and tail.scope is head.scope:
-                later = set(region.nodes[region.nodes.index(tail) + 1 :])
-                _redirect(
-                    [user for user in others if user in later and user.op.name != "output"], value, tail
-                )
+                _redirect([user for user in others if _follows(user, tail)], value, tail)
+
+
+def _follows(node: Node, earlier: Node) -> bool:
+    """Values are numbered as they are made. The function's own results are left alone."""
+    return node.scope is earlier.scope and node.op.name != "output" and node.outputs > earlier.outputs
 
 
 def _is_constraint(node: Node) -> bool:

@@ -55,10 +55,8 @@ def _with_borders(x: jax.Array, *, dim: int, edges: tuple[int, int], starts: tup
         x, jnp.zeros((), x.dtype), [(*edges, 0) if d == dim else (0, 0, 0) for d in range(x.ndim)]
     )
     position = lax.broadcasted_iota(jnp.int32, padded.shape, dim)
-    before, after = (
-        jnp.roll(padded, -edges[0] - starts[0], dim),
-        jnp.roll(padded, x.shape[dim] - starts[1], dim),
-    )
+    before = jnp.roll(padded, -edges[0] - starts[0], dim)
+    after = jnp.roll(padded, x.shape[dim] - starts[1], dim)
     return lax.select(
         position >= edges[0] + x.shape[dim], after, lax.select(position < edges[0], before, padded)
     )

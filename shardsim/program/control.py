@@ -1,7 +1,5 @@
 """Lowers loops and branches. A scan becomes a counted loop that slices its inputs."""
 
-import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
 
 from shardsim.program.builder import Operand
-from shardsim.program.graph import Constant, Region, Scope, Value
+from shardsim.program.graph import Region, Scope, Value
 from shardsim.program.lowering import Lowering, Operands, lowers, type_of
+from shardsim.program.trip_counts import trip_count
 from shardsim.rules.op import Family, Op, Type
 
 _INDEX = Type((), np.dtype("int32"))
@@ -75,50 +73,12 @@ def _while(low: Lowering, equation: Any, operands: Operands) -> Operands:
         return [low.expand(_select_rows, [goes_on, new, old])[0] for new, old in zip(updated, carries)]
 
     return _loop(
-        low, "while", operands[captured:], test, body, _trip_count(params, operands), operands[:captured]
+        low, "while", operands[captured:], test, body, trip_count(params, operands), operands[:captured]
     )
 
 
 def _select_rows(chosen: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     return lax.select(lax.broadcast_in_dim(chosen, new.shape, range(chosen.ndim)), new, old)
-
-
-def _trip_count(params: Any, operands: Operands) -> int | None:
-    """For a loop that steps a counter from one constant to another."""
-    test, body = (getattr(params[name], "jaxpr", params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
-    tested, captured = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    outside = dict(zip([*test.invars[:tested], *body.invars[: captured - tested]], operands))
-
-    def number(atom: Any) -> Any:
-        known = (
-            atom if isinstance(atom, Constant) else None if isinstance(atom, Literal) else outside.get(atom)
-        )
-        value = atom.val if isinstance(atom, Literal) else getattr(known, "literal", None)
-        return int(value) if value is not None and np.asarray(value).dtype.kind in "iu" else None
-
-    def against(jaxpr: Any, result: Any, counter: Any) -> tuple[str, bool, int | None]:
-        """The primitive that makes `result` from the counter and a number, and whether that comes second."""
-        equation = next((e for e in jaxpr.eqns if e.outvars[0:1] == [result]), None)
-        if equation is None or len(equation.invars) != 2 or all(v is not counter for v in equation.invars):
-            return "", False, None
-        is_first = equation.invars[0] is counter
-        return equation.primitive.name, is_first, number(equation.invars[is_first])
-
-    for index, initial in enumerate(operands[captured:]):
-        start = number(initial) if isinstance(initial, Constant) and not initial.type.shape else None
-        compare, is_first, limit = against(test, test.outvars[0], test.invars[tested + index])
-        change, goes_first, step = against(body, body.outvars[index], body.invars[captured - tested + index])
-        if None in (start, limit) or not step or compare not in ("lt", "le", "gt", "ge", "ne"):
-            continue
-        if change == "add" or (change == "sub" and goes_first):
-            holds = getattr(operator, compare)
-            if not (holds(start, limit) if is_first else holds(limit, start)):
-                return 0
-            steps = (limit - start) / (step if change == "add" else -step)
-            return (
-                None if steps < 0 else math.floor(steps) + 1 if compare in ("le", "ge") else math.ceil(steps)
-            )
-    return None
 
 
 @lowers("scan")
@@ -178,7 +138,10 @@ def _scan(low: Lowering, equation: Any, operands: Operands) -> Operands:
     parts = [low.expand(lax.split, [x], sizes=(length - rest, rest)[order])[order] for x in xs]
     main = looped(carries, [part[0] for part in parts])
     final = unrolled(main[:held], [part[1] for part in parts], rest)
-    return [*final[:held], *(low.expand(_join, pair[order])[0] for pair in zip(main[held:], final[held:]))]
+    return [
+        *final[:held],
+        *(low.expand(_join, list(pair)[order])[0] for pair in zip(main[held:], final[held:])),
+    ]
 
 
 def _below(low: Lowering, counter: Operand, trips: int) -> tuple[Op, Operands]:

@@ -19,31 +19,27 @@ def specs_from_flax(tree: Any, rules: Rules | None = None) -> Any:
     Linen takes the first rule for a name and NNX the last, so each resolves its own. Unannotated
     NNX variables are replicated, and other leaves are left to their own shardings.
     """
-    from flax import linen, nnx
+    from flax import linen
 
     rules = tuple(linen.get_logical_axis_rules() if rules is None else rules)
 
     def resolve(node: Any) -> PartitionSpec | None:
-        if isinstance(node, linen.LogicallyPartitioned):
-            own = node.rules or rules
+        if isinstance(node, linen.Partitioned):
+            own = getattr(node, "rules", None) or rules
+            if not own and not isinstance(node, linen.LogicallyPartitioned):
+                return node.get_partition_spec()
             _require_rules(node.names, own)
             return linen.logical_to_mesh_axes(node.names, own)
-        if isinstance(node, linen.Partitioned):
-            _require_rules(node.names if rules else (), rules)
-            return linen.logical_to_mesh_axes(node.names, rules) if rules else node.get_partition_spec()
-        if isinstance(node, nnx.Variable):
-            with linen.logical_axis_rules(rules):
-                (spec,) = jax.tree.leaves(nnx.get_partition_spec(node)) or [None]
-            return spec
-        return None
+        if not _is_box(node):
+            return None
+        with linen.logical_axis_rules(rules):
+            return next(iter(jax.tree.leaves(sys.modules["flax.nnx"].get_partition_spec(node))), None)
 
     return jax.tree.map(resolve, tree, is_leaf=_is_box)
 
 
 def has_flax_metadata(tree: Any) -> bool:
-    if "flax" not in sys.modules:
-        return False
-    boxes = filter(_is_box, jax.tree.leaves(tree, is_leaf=_is_box))
+    boxes = filter(_is_box, jax.tree.leaves(tree, is_leaf=_is_box)) if "flax" in sys.modules else ()
     return any(
         hasattr(box, "names") or box.get_metadata().keys() & {"sharding_names", "out_sharding"}
         for box in boxes
@@ -51,9 +47,11 @@ def has_flax_metadata(tree: Any) -> bool:
 
 
 def _is_box(node: Any) -> bool:
-    from flax import linen, nnx
-
-    return isinstance(node, linen.Partitioned | nnx.Variable)
+    """A box can exist only if its library has been imported, so this imports neither."""
+    return any(
+        isinstance(node, getattr(sys.modules.get(module), name, ()))
+        for module, name in (("flax.linen", "Partitioned"), ("flax.nnx", "Variable"))
+    )
 
 
 def _require_rules(names: Sequence[Any], rules: Rules) -> None:

@@ -150,10 +150,11 @@ def _elementwise(low: Lowering, equation: Any, operands: Operands) -> Operands:
     if equation.primitive is lax.convert_element_type_p and low.type_of(operands[0]) == result:
         return operands
     operands = [
-        operand if low.type_of(operand).shape in ((), result.shape)
+        operand
+        if low.type_of(operand).shape in ((), result.shape)
         else low.broadcast(operand, result.shape, range(len(result.shape)))
         for operand in operands
-    ]  # fmt: skip
+    ]
     return plain(low, equation, operands)
 
 

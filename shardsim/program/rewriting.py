@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr
 
 from shardsim.program.graph import Traced
 from shardsim.program.source import Origin, Source
@@ -47,7 +47,7 @@ def with_intermediates(traced: Traced) -> tuple[Callable[..., Any], list[Source]
         (var, Origin(equation, fallback).source)
         for equation in traced.jaxpr.eqns
         for var in equation.outvars
-        if hasattr(var.aval, "dtype") and not isinstance(var, jax.extend.core.DropVar)
+        if hasattr(var.aval, "dtype") and not isinstance(var, DropVar)
     ]
     info = traced.jaxpr.debug_info._replace(result_paths=None)
     jaxpr = traced.jaxpr.replace(outvars=[var for var, _ in found], debug_info=info)

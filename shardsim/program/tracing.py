@@ -50,7 +50,7 @@ def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
         make_shard_maps_forget(mesh.concrete.abstract_mesh if mesh.concrete else _as_on_cpu(mesh.abstract()))
     program.arguments = list(map(Argument, parameters, paths, in_pins, donated))
     program.name = getattr(fn, "__name__", None) or Source.of(fn).function
-    program.x64 = jax.config.jax_enable_x64
+    program.x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
     named = [*low.shardings, *((*own["in_shardings"], *own["out_shardings"]) if own else ())]
     program.traced = Traced(
         fn,
@@ -130,7 +130,8 @@ def array_leaves(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[list[st
 
 
 def _on_arrays(fn: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any]:
-    leaves, tree = jax.tree.flatten(args)
+    leaves = jax.tree.leaves(args)
+    tree: Any = jax.tree.structure(args)
 
     def call(*arrays: Any) -> Any:
         remaining = iter(arrays)
@@ -178,7 +179,7 @@ def _make_jaxpr(function: Callable[..., Any], arrays: Sequence[Any], mesh: Mesh)
 
 
 def _as_on_cpu(mesh: AbstractMesh) -> AbstractMesh:
-    """A mesh's device kind is part of its identity, and the user may have called `shard_map` on CPUs before."""
+    """Device kind is part of a mesh's identity, and the user's `shard_map` may have run on CPUs before."""
     cpu = jax.sharding.Mesh(np.array([_StandIn(0)]), ("one",)).abstract_mesh.abstract_device
     return AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=cpu)
 

@@ -67,7 +67,7 @@ def convolution_windows(op: Op) -> list[Window]:
     rows = zip(
         sizes, params["window_strides"], params["padding"], params["lhs_dilation"], params["rhs_dilation"]
     )
-    return [Window(size, stride, *padding, base, spread) for size, stride, padding, base, spread in rows]
+    return [Window(size, stride, low, high, *dilations) for size, stride, (low, high), *dilations in rows]
 
 
 @kernel_for("conv_general_dilated")

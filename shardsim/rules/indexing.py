@@ -152,9 +152,13 @@ def _gather_block(block: Block, table: Any, indices: Any) -> Any:
     indices, inside = _local_indices(block, table, indices, clamp=True)
     sizes = tuple(map(min, params["slice_sizes"], table.shape))
     slices = block.op.bind(
-        table, indices, slice_sizes=sizes, unique_indices=False, indices_are_sorted=False,
+        table,
+        indices,
+        slice_sizes=sizes,
+        unique_indices=False,
+        indices_are_sorted=False,
         mode=lax.GatherScatterMode.CLIP,
-    )  # fmt: skip
+    )
     if inside is None:
         return slices
     inside = jnp.expand_dims(inside, [s for _, s in lookup.windows])
@@ -168,6 +172,10 @@ def _scatter_block(block: Block, table: Any, indices: Any, updates: Any) -> Any:
     if reduction and any(block.is_split(2, s) for _, s in lookup.picks):
         table = jnp.where(block.is_first_partial(), table, identity_of(reduction, table.dtype))
     return block.op.bind(
-        table, indices, updates, unique_indices=False, indices_are_sorted=False,
+        table,
+        indices,
+        updates,
+        unique_indices=False,
+        indices_are_sorted=False,
         mode=lax.GatherScatterMode.FILL_OR_DROP,
-    )  # fmt: skip
+    )

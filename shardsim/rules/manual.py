@@ -3,8 +3,6 @@
 from collections.abc import Hashable
 from typing import Any
 
-from jax import lax
-
 from shardsim.rules.op import Block, Family, Op
 from shardsim.rules.registry import kernel_for, rule_for
 from shardsim.rules.rule import Rule, make_rule
@@ -48,22 +46,6 @@ def boundary(op: Op) -> Rule:
     whole, block = op.shapes if entering else reversed(op.shapes)
     sizes: dict[Hashable, int] = dict(enumerate(block))
     sizes |= {("manual", d): n // m for d, (n, m) in enumerate(zip(whole, block)) if n != m}
-    outer = [[("manual", d), d] if ("manual", d) in sizes else d for d in range(len(block))]
-    sides = [outer], [range(len(block))]
-    return make_rule(*(sides if entering else sides[::-1]), (), sizes=sizes)  # type: ignore[call-arg]
-
-
-# Kernels run without shard_map's tracking of which values vary, so they use the plain collectives.
-
-
-@kernel_for("psum_invariant", "unreduced_psum")
-def _psum_block(block: Block, operand: Any) -> Any:
-    return lax.psum(operand, block.op.params["axes"])
-
-
-@kernel_for("all_gather_invariant", "all_gather_reduced")
-def _all_gather_block(block: Block, operand: Any) -> Any:
-    params = block.op.params
-    return lax.all_gather(
-        operand, params["axis_name"], axis=params["all_gather_dimension"], tiled=params["tiled"]
-    )
+    inner = range(len(block))
+    outer = [[("manual", d), d] if ("manual", d) in sizes else d for d in inner]
+    return make_rule([outer if entering else inner], [inner if entering else outer], (), sizes=sizes)

@@ -4,7 +4,7 @@ import re
 import string
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardsim.errors import ShapeError, ShardsimError, unknown
 from shardsim.layout.axes import Shape
@@ -12,7 +12,7 @@ from shardsim.layout.tensor import REDUCTIONS
 
 Dims = tuple[tuple[int, ...], ...]
 """For each dimension of one tensor, its factors, major first."""
-Labels = Sequence[Hashable | list[Hashable]]
+Labels = Sequence[Any]
 """For each dimension, a factor's label, a list of several, or None for a factor of its own."""
 
 _LETTERS = string.ascii_lowercase[8:] + string.ascii_lowercase[:8]
@@ -89,16 +89,19 @@ def make_rule(
         ])
         for labels in (*tensors[len(operands) :], *tensors[: len(operands)])
     ]  # fmt: skip
-    kinds = [
-        frozenset([number[label] for label in kind if label in number]) if kind else _NONE
-        for kind in (reduced, whole, shifted, blocked)
-    ]
+
+    def factors(labels: Iterable[Hashable]) -> frozenset[int]:
+        return frozenset([number[label] for label in labels if label in number]) if labels else _NONE
+
     return Rule(
         tuple(numbered[len(results) :]),
         tuple(numbered[: len(results)]),
         tuple([known.get(label, 1) for label in number]),
-        *kinds,  # type: ignore[arg-type]
-        reduction,  # type: ignore[call-arg]
+        factors(reduced),
+        factors(whole),
+        factors(shifted),
+        factors(blocked),
+        reduction,
     )
 
 

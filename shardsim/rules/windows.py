@@ -1,5 +1,6 @@
 """Primitives whose results read a sliding window of their operand: slices, pads and pooling."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -58,11 +59,11 @@ def resize(op: Op) -> Rule:
 @rule_for(*POOLING, "reduce_window", "select_and_gather_add", family=Family.WINDOW)
 def pool(op: Op) -> Rule:
     operands = [range(len(operand.shape)) for operand in op.operands]
-    kind = "shifted" if op.name in POOLING else "whole"
-    if kind == "whole":
-        op.doubt = f"{op.name} is costed as if split windows were gathered, where XLA sends halos"
-    sizes: Any = dict(enumerate(op.shapes[-1]))
-    return make_rule(operands, operands[:1] * len(op.results), (), sizes=sizes, **{kind: windowed_dims(op)})  # type: ignore[arg-type]
+    results, sizes = operands[:1] * len(op.results), dict[Hashable, int](enumerate(op.shapes[-1]))
+    if op.name in POOLING:
+        return make_rule(operands, results, (), sizes=sizes, shifted=windowed_dims(op))
+    op.doubt = f"{op.name} is costed as if split windows were gathered, where XLA sends halos"
+    return make_rule(operands, results, (), sizes=sizes, whole=windowed_dims(op))
 
 
 @rule_for("select_and_scatter_add", family=Family.WINDOW_SCATTER)

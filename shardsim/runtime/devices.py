@@ -65,8 +65,9 @@ def _pool(wanted: int, most_on_cpu: int) -> tuple[Sequence[Any], str]:
         return default, _kind(default[0])
     if wanted > most_on_cpu:
         raise DeviceError(
-            f"This mesh has {wanted:,} devices, and the CPU can stand in for {MOST_RUNNING_CPU_DEVICES} when running "
-            f"and {MOST_CPU_DEVICES:,} when compiling. Use a smaller mesh with the same axes; predicting has no limit."
+            f"This mesh has {wanted:,} devices, and the CPU can stand in for {MOST_RUNNING_CPU_DEVICES} when "
+            f"running and {MOST_CPU_DEVICES:,} when compiling. Use a smaller mesh with the same axes; "
+            "predicting has no limit."
         )
     if len(default) >= wanted:
         return default, _kind(default[0])

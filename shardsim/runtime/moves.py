@@ -14,7 +14,9 @@ from shardsim.layout.mesh import Mesh
 from shardsim.planning.resharding import hops
 from shardsim.rules.op import identity_of
 
-_COMBINE = {
+_COMBINE: dict[str, Callable[..., jax.Array]] = {
+    "max": jnp.max,
+    "min": jnp.min,
     "prod": jnp.prod,
     "and": jnp.bitwise_and.reduce,
     "or": jnp.bitwise_or.reduce,
@@ -108,11 +110,8 @@ class Mover:
         if x.dtype == bool and reduction != "xor":
             extreme = lax.pmax if reduction in ("max", "or") else lax.pmin
             return extreme(x.astype(jnp.uint8), **over).astype(bool)
-        if reduction in _COMBINE or jnp.iscomplexobj(x):
-            # JAX has no such all-reduce.
-            return _COMBINE.get(reduction, getattr(jnp, reduction, None))(
-                lax.all_gather(x, **over), 0
-            ).astype(x.dtype)  # type: ignore[operator, misc]
+        if reduction not in ("max", "min") or jnp.iscomplexobj(x):  # JAX has no such all-reduce
+            return _COMBINE[reduction](lax.all_gather(x, **over), 0).astype(x.dtype)
         extreme = lax.pmax if reduction == "max" else lax.pmin
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return extreme(x, **over)

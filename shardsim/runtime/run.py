@@ -146,19 +146,15 @@ def blocks(
         raise ShardsimError(unknown("stage", stage, STAGES))
     places = _places(step, stage)
     seen = tapped(step.plan, arrays, {(node, at) for node, at, _ in places})
-    found = []
+    ids, found = step.plan.mesh.process_ids, []
     for node, at, position in places:
-        by_device = seen.get((node, at), {})
-        if not by_device or not all(-len(trips) <= trip < len(trips) for trips in by_device.values()):
+        passes = seen.get((node, at), {})
+        trips = min(map(len, passes.values()), default=0)
+        if not -trips <= trip < trips:
             raise ShardsimError(
-                f"With these arguments, {step.op} does not run {f'{trip + 1} times' if trip > 0 else 'at all'}."
+                f"With these arguments {step.op} runs {trips} times, so it has no trip {trip}."
             )
-        found.append(
-            {
-                step.plan.mesh.process_ids[device]: by_device[device][trip][position]
-                for device in sorted(by_device)
-            }
-        )
+        found.append({ids[device]: passes[device][trip][position] for device in sorted(passes)})
     return tuple(found)
 
 

@@ -23,7 +23,7 @@ Specs = Sequence[PartitionSpec | None]
 """None leaves the choice to XLA."""
 
 # Machine code is run once at most, so it need not be fast. Uncombined all-reduces keep their sources.
-_QUICKLY_ON_CPU = {
+_QUICKLY_ON_CPU: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
     "xla_disable_hlo_passes": "cpu-all-reduce-combiner",

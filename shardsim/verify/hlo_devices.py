@@ -15,10 +15,7 @@ _MESH = r"mesh\[(.*?)\](?:,? ?device_ids=\((.*?\)?)\))?"
 
 def read_sharding(text: str, rank: int, mesh: Mesh) -> Layout | None:
     """`text` starts inside `sharding={`. None if the devices' order is not made of the mesh's axes."""
-    if re.match(
-        r"replicated|manual|maximal|unreduced|mesh\[[^\]]*\](, device_ids=\(.*?\)+)?,? ?(replicated|manual|unreduced)",
-        text,
-    ):
+    if re.match(rf"(?:{_MESH},? ?)?(?:replicated|manual|maximal|unreduced)", text):
         return replicated(rank)
     if tiled := re.match(rf"devices=\[([\d,]+)\](?:<={_IOTA}|([\d,]+))", text):
         positions = np.array(integers(tiled[4])) if tiled[4] else _iota(tiled[2], tiled[3])

@@ -137,13 +137,13 @@ def _parted_layouts(plan: Plan, tags: Sequence[int | None], module: Module) -> t
     theirs: defaultdict[tuple[int, Shape], list[Layout | None]] = defaultdict(list)
     known: dict[tuple[str, int], Layout | None] = {}
     for instruction in (each for computation in module.computations.values() for each in computation):
-        tag, is_single = instruction.find(_LAST_TAG), not instruction.type.startswith("(")
-        if tag and is_single and instruction.opcode not in ("constant", "parameter", "get-tuple-element"):
+        named, is_single = instruction.find(_LAST_TAG), not instruction.type.startswith("(")
+        if named and is_single and instruction.opcode not in ("constant", "parameter", "get-tuple-element"):
             sharding = instruction.find(r"sharding=\{(.*?)(?:, metadata=|, frontend|$)") or "replicated"
             shape = instruction.arrays[0].shape
             if (sharding, len(shape)) not in known:
                 known[sharding, len(shape)] = read_sharding(sharding, len(shape), plan.mesh)
-            theirs[int(tag), shape].append(known[sharding, len(shape)])
+            theirs[int(named), shape].append(known[sharding, len(shape)])
     differences, compared = [], 0
     read = {value for node in plan.program.nodes for value in node.inputs}
     for tag, node in zip(tags, plan.program.nodes):

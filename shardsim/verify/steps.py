@@ -87,10 +87,8 @@ def compare_with_xla(reports: Sequence[Report], placement: Placement) -> None:
         [None if step.wanted else tensor.spec for step in steps for tensor in step.given],
         [tensor.spec if step.wanted else None for step in steps for tensor in step.results],
     )
-    arguments, results = (
-        iter(compiled.executable.input_shardings[0]),
-        iter(compiled.executable.output_shardings),
-    )
+    arguments = iter(compiled.executable.input_shardings[0])
+    results = iter(compiled.executable.output_shardings)
     for (report, step), collectives in zip(asked, _collectives_by_case(compiled.module(), steps)):
         shardings = [next(arguments) for _ in step.given], [next(results) for _ in step.results]
         stage, chosen = ("given", shardings[0]) if step.wanted else ("results", shardings[1])
@@ -119,29 +117,27 @@ def compare_layouts(report: Report, role: str) -> None:
 
 
 def _question(report: Report) -> OpStep | None:
+    """The step as XLA can be asked it, if it can. The report is told what had to change."""
     step = report.subject
     assert isinstance(step, OpStep)
     asked = told_to_xla(step)
-    if asked is None or any(
-        not axis.is_whole for x in asked.wanted or asked.given for axes in x.layout for axis in axes
-    ):
-        report.note(
-            "XLA was not asked, since jit takes neither sub-axes nor uneven arguments, and no padding fits this op."
-        )
+    if asked is None:
+        report.note("XLA was not asked, since jit takes no uneven arguments and no padding fits this op.")
         return None
-    if (
-        any(len(axes) > 1 for x in (*asked.given, *asked.wanted) for axes in x.layout)
-        and line_that_aborts_xla(OpStep(asked.call, asked.mesh, "xla", asked.given, asked.wanted).plan)
-        is not None
-    ):
-        report.note(ABORTS)
+    told = [axes for tensor in asked.wanted or asked.given for axes in tensor.layout]
+    if not all(axis.is_whole for axes in told for axis in axes):
+        report.note("XLA was not asked, since jit takes no sub-axes.")
         return None
+    if any(len(axes) > 1 for axes in told):
+        like_xla = OpStep(asked.call, asked.mesh, "xla", asked.given, asked.wanted)
+        if line_that_aborts_xla(like_xla.plan) is not None:
+            report.note(ABORTS)
+            return None
     if any(tensor.partial for tensor in step.given):
         report.note("jit takes no partial arguments, so XLA is compared from after their psum.")
     if [x.shape for x in asked.given] != [x.shape for x in step.given]:
-        report.note(
-            f"jit takes no uneven arguments, so XLA is compared at padded sizes: {', '.join(map(str, asked.given))}."
-        )
+        sizes = ", ".join(map(str, asked.given))
+        report.note(f"jit takes no uneven arguments, so XLA is compared at padded sizes: {sizes}.")
     return asked
 
 

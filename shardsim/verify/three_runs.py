@@ -167,9 +167,8 @@ def _first_node_on_this_host(plan: Plan, inputs: Arrays) -> int | None:
         step = PlanStep(plan, place[0])
         for position, (tensor, whole) in enumerate(zip(step.results, expected[place][0][0])):
             for device, passes in got[place].items():
-                part = whole[(*(slice(held.start, held.stop) for held in tensor.index_ranges(device)), ...)]
-                block = passes[0][position][(*map(slice, part.shape), ...)]
-                if values.distance(block, part) > error * values.magnitude(whole):
+                index = [slice(held.start, held.stop) for held in tensor.index_ranges(device)]
+                if values.block_distance(passes[0][position], whole, index) > error * values.magnitude(whole):
                     return step.index
     return None
 

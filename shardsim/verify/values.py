@@ -70,12 +70,17 @@ def _wide(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.itemsize < 4 else array
 
 
+def block_distance(block: np.ndarray, whole: np.ndarray, index: Sequence[slice]) -> float:
+    """From a block, less its padding, to its part of the whole."""
+    part = np.asarray(whole[tuple(index)])
+    return distance(np.asarray(block[tuple(slice(size) for size in part.shape)]), part)
+
+
 def mismatch(array: jax.Array, expected: np.ndarray, allowed: float) -> str | None:
     """Looks at each device's own copy, less any padding: a missing psum leaves replicas that disagree."""
     array = jax.random.key_data(array) if is_key(array.dtype) else array
     for device, index, block in every_shard(array):
-        part = expected[(*index, ...)]
-        gap = distance(block[(*map(slice, part.shape), ...)], part)
+        gap = block_distance(block, expected, index)
         if gap > allowed:
             return f"differs on device {device.id}" + (
                 f" by {gap:.3g} (allowed: {allowed:.3g})" if math.isfinite(gap) else ""

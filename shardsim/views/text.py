@@ -78,14 +78,11 @@ def tally(rows: Sequence[Row]) -> str:
 
 def plan_summary(plan: Plan, most_lines: int = 10, most_outputs: int = 6) -> RenderableType:
     """One screen: the outputs' layouts, then the lines that send most."""
-    sent = f"{format_bytes(plan.bytes_sent)} sent per device in {sum(c.count for c in plan.collectives):,} collectives"
-    parts: list[RenderableType] = [
-        plain(
-            f"{plan.program.name} on {plan.mesh}: {len(plan.steps):,} ops, {sent}, {format_bytes(plan.memory.peak)} at the peak",
-            "bold",
-        ),
-        _outputs(plan, most_outputs),
-    ]
+    head = (
+        f"{plan.program.name} on {plan.mesh}: {len(plan.steps):,} ops. Each device holds "
+        f"{format_bytes(plan.memory.peak)} at the peak, and sends {format_bytes(plan.bytes_sent)}."
+    )
+    parts: list[RenderableType] = [plain(head, "bold"), _outputs(plan, most_outputs)]
     if plan.collectives:
         parts += [Text(), _traffic_by_line(plan, most_lines)]
     doubts = Counter(f"{step.source}: {step.doubt}" for step in plan.unknown)
@@ -138,8 +135,10 @@ def plan_check(report: Report, most: int = 5) -> RenderableType:
     words = {True: "match", False: "DIFFER", None: "not compared"}
     ours, theirs = (format_bytes(size) for size in report.bytes_compared)
     head = (
-        f"Against XLA on {report.devices}: layouts {words[report.layouts_match]} ({report.values_compared:,} values), "
-        f"traffic totals {words[report.traffic_matches]} ({ours} predicted, {theirs} compiled), values {words[report.values_match]}"
+        f"Against XLA on {report.devices}:\n"
+        f"  layouts {words[report.layouts_match]} ({report.values_compared:,} values)\n"
+        f"  bytes {words[report.traffic_matches]} ({ours} predicted, {theirs} compiled)\n"
+        f"  values {words[report.values_match]}"
     )
     more = [f"and {len(report.differences) - most} more differences"] * (len(report.differences) > most)
     parts = [lines([*report.differences[:most], *more], "yellow"), lines(report.notes, "dim")]

@@ -19,11 +19,8 @@ from shardsim.rules.windows import Window
 def _convolution(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
     image, kernel, result = op.params["dimension_numbers"]
     windows = dict(zip(zip(image[2:], kernel[2:], result[2:]), convolution_windows(op)))
-    batch, features, channels = (
-        (image[0], -1, result[0]),
-        (-1, kernel[0], result[1]),
-        (image[1], kernel[1], -1),
-    )
+    batch, features = (image[0], -1, result[0]), (-1, kernel[0], result[1])
+    channels = image[1], kernel[1], -1
     pointwise = [dim for dim, window in windows.items() if window == Window()]
     covered = [
         dim

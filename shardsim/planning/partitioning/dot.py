@@ -167,15 +167,16 @@ def _group_on_batch(product: Product, same_devices: bool) -> Outcome | None:
         return None
     left, right, result = (tensor.grouped_on(at(side, batch)) for side, tensor in enumerate(product.tensors))
     if shards(left.outer) == shards(right.outer) and not (same_devices and left.axes != right.axes):
-        left, right = (
-            (left, right.like(left)) if lhs.block_bytes > rhs.block_bytes else (left.like(right), right)
-        )
+        if lhs.block_bytes > rhs.block_bytes:
+            right = right.like(left)
+        else:
+            left = left.like(right)
         result = _recut(wanted, at(OUT, batch), shards(left.outer)).like(left)
     else:
-        following = [_follow_batch(product, side, result, same_devices) for side in (LHS, RHS)]
-        if following[LHS] is None or following[RHS] is None:
+        first, second = (_follow_batch(product, side, result, same_devices) for side in (LHS, RHS))
+        if first is None or second is None:
             return None
-        left, right = following[LHS], following[RHS]
+        left, right = first, second
     inner = replace(
         product, tensors=(lhs.inside(left), rhs.inside(right), wanted.inside(result)._replace(hops=()))
     )
@@ -243,10 +244,8 @@ def _group_on_free(product: Product, same_devices: bool) -> Outcome | None:
 def _matching_free_dims(product: Product) -> tuple[int, Sequence[Dim]]:
     """The operand whose free dimensions are split like the result's, and those dimensions."""
     free, (lhs, rhs, _) = product.dims.free, product.tensors
-    own, wanted = (
-        [product.pieces(OUT if of_result else side, free[side]) for side in (LHS, RHS)]
-        for of_result in (False, True)
-    )
+    own = [product.pieces(side, free[side]) for side in (LHS, RHS)]
+    wanted = [product.pieces(OUT, dims) for dims in free]
     matches = [own[side] == wanted[side] > 1 for side in (LHS, RHS)]
     if any(matches):
         # The other operand is gathered, so that should be the cheaper one to gather.

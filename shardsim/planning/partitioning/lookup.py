@@ -158,10 +158,8 @@ def _along_table(access: Access, solve: Solver) -> Outcome | None:
         return None
     passed = [s for _, s in lookup.full]
     priority = [*(dim for dim in range(len(access.slices.shape)) if dim not in passed), *passed]
-    by_index, slices = (
-        _copied(access.indices, groups, access.index_priority),
-        _copied(access.slices, groups, priority),
-    )
+    by_index = _copied(access.indices, groups, access.index_priority)
+    slices = _copied(access.slices, groups, priority)
     if any(by_index.inner) and not any(slices.inner):
         slices = _copied(
             access.slices._replace(layout=access.to_slices(access.indices.layout)), groups, priority

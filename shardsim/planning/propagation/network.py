@@ -63,7 +63,8 @@ def network_of(program: Program) -> Network:
 
     questions: dict[Question, int] = {}
     schedules: dict[Any, list[int]] = {}
-    links, asks = [], []
+    links: list[Link] = []
+    asks: list[list[int]] = []
     neighbours: list[list[int]] = [[] for _ in types]
     producers: dict[Value, int] = {}
     for node in sorted(nodes, key=lambda node: node.op.name == "output"):

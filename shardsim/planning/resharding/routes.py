@@ -153,7 +153,7 @@ class _Router(NamedTuple):
             before += self.aligned(source, taker, after[taker])
             block[taker] = ceil_div(self.shape[taker], count(after[taker])) * count(moving)
             moves.append((giver, taker, moving))
-        result, later = list(block_shape(self.shape, after)), []
+        result, later = list(block_shape(self.shape, after)), list[Hop]()
         for giver, _ in together:
             result[giver] = self.span(giver, after[giver], source[giver])
             later += self.realigned(after, giver, result[giver])

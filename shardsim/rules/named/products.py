@@ -72,8 +72,10 @@ def matmul(
     left, right = ([label for label in dims if label is not None] for dims in labels)
     batch = [label for label in result if label in left and label in right]
     summed = [label for label in left if label not in result]
-    numbers = tuple(([*map(left.index, group)], [*map(right.index, group)]) for group in (summed, batch))
-    product = lax.dot_general(x, y, numbers)  # type: ignore[arg-type]
+    contracting, batching = (
+        ([*map(left.index, dims)], [*map(right.index, dims)]) for dims in (summed, batch)
+    )
+    product = lax.dot_general(x, y, (contracting, batching))
     order = batch + [label for label in left + right if label in result and label not in batch]
     product = product.transpose([order.index(label) for label in result]) if order else product.reshape(1)
     return product if alpha == 1 else product * alpha

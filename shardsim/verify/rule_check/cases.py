@@ -18,6 +18,7 @@ from shardsim.planning.predict import predict
 from shardsim.rules.op import Type
 from shardsim.verify import values
 from shardsim.verify.inputs import candidate_inputs
+from shardsim.verify.rule_check.blocks import Expected
 from shardsim.verify.rule_check.function import Arrays, Request, evaluate, summary
 
 Types = tuple[Type, ...]
@@ -28,6 +29,7 @@ MOST_ELEMENTS = 2**20
 """In all inputs together."""
 _QUICK_ELEMENTS = 2**14
 """Given sizes beyond this are tried only if the function takes no smaller ones."""
+_FEW_ELEMENTS = 256
 _SHARES_TRUE = (0.5, 0.1, 0.9)
 """With even odds alone, `any` and `all` would give the same on every block."""
 _LEAST_ERROR = 1e-4
@@ -39,9 +41,7 @@ class Case:
     operands: Types
     results: Types
     arrays: Arrays
-    expected: Arrays
-    error: float
-    """The relative error to allow."""
+    expected: Sequence[Expected]
 
 
 class Cases:
@@ -126,9 +126,9 @@ class Cases:
         (expected,) = evaluate([Request(self.function, arrays)], self.is_jax)
         if isinstance(expected, Exception):
             raise _cannot_take(types, expected) from expected
-        if not expected:
+        if not any(result.size for result in expected):
             raise ShapeError(
-                "The function returns no arrays, so it has nothing to lay out. Return its results."
+                "The function returns no elements, so it has nothing to lay out. Return its results."
             )
         finite = [i for i, results in enumerate(zip(*expected)) if values.is_finite(results)]
         if not finite:
@@ -136,18 +136,20 @@ class Cases:
                 "The function gives NaN or infinity on every generated input, and those would hide a wrong "
                 "rule. Pass draw=lambda rng, *shapes: [...] to make inputs that suit it."
             )
+        error = max(values.rounding({node.op for node in plan.program.nodes}), _LEAST_ERROR)
         return Case(
             types,
             tuple(Type(result.shape[1:], result.dtype) for result in expected),
             [array[finite] for array in arrays],
-            [result[finite] for result in expected],
-            max(values.rounding({node.op for node in plan.program.nodes}), _LEAST_ERROR),
+            [Expected.of(result[finite], error) for result in expected],
         )
 
     def _draws(self, types: Types, plan: Plan) -> list[Sequence[np.ndarray]]:
         rng, shapes = np.random.default_rng(self.seed), [kind.shape for kind in types]
+        # A few elements can agree by chance, so small inputs are drawn more often.
+        seeds = rng.integers(2**32, size=4 if elements(types) <= _FEW_ELEMENTS else 1).tolist()
         if self.draw:
-            return [_checked(self.draw(rng, *shapes), types) for _ in _SHARES_TRUE]
+            return [_checked(self.draw(rng, *shapes), types) for _ in seeds for _ in _SHARES_TRUE]
         # What a function outside JAX indexes cannot be seen, so its integers fit every dimension.
         limit = min((size for size in _sizes(types) if size > 1), default=2)
 
@@ -156,7 +158,7 @@ class Cases:
                 return np.asarray(rng.random(x.shape) < share_true)
             return np.asarray(x % min(limit, 100)) if x.dtype.kind in "iu" and not self.is_jax else x
 
-        draws = zip(candidate_inputs(plan, self.seed), _SHARES_TRUE)
+        draws = (pair for seed in seeds for pair in zip(candidate_inputs(plan, seed), _SHARES_TRUE))
         return [[adjusted(x, share) for x in arrays] for arrays, share in draws]
 
 

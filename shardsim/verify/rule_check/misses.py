@@ -38,7 +38,7 @@ class Misses:
         case, offered = cases[0], {placements(claim.inputs) for claim in answers}
         given_out = {placements(claim.outputs) for claim in answers}
         for count in range(1, len(mesh.spanning_axes) + 1):
-            tried: dict[Claim, Mapping[Axis, Use]] = {}
+            tried: dict[Claim, dict[Axis, Use]] = {}
             for uses in self._mixtures(case, mesh, count):
                 inputs = _laid_out(case, mesh, uses)
                 if inputs and placements(inputs) in offered:

@@ -116,8 +116,9 @@ def parse_factors(text: str, operands: Types, results: Types) -> Rule:
         return parse_rule(text, *shapes)
     except ShapeError:
         letters = dict(zip(dict.fromkeys(_WORD.findall(text)), string.ascii_letters))
-        with contextlib.suppress(ShapeError):
-            return parse_rule(_WORD.sub(lambda word: letters.get(word[0], word[0]), text), *shapes)
+        if " " in text:
+            with contextlib.suppress(ShapeError):
+                return parse_rule(_WORD.sub(lambda word: letters.get(word[0], word[0]), text), *shapes)
         raise
 
 

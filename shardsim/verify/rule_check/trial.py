@@ -89,7 +89,7 @@ class Trial:
     def _fault_of(self, case: Case, index: int, tensor: Tensor, computed: Any) -> str | None:
         made = {position: outcome[index] for position, outcome in computed.items()}
         padded = self._block_shape(case, index, tensor) if self.is_padded else None
-        return blocks.fault(tensor, made, case.expected[index], case.error, padded)
+        return blocks.fault(tensor, made, case.expected[index], padded)
 
     def _block_shape(self, case: Case, index: int, tensor: Tensor) -> Shape:
         rule = self.op_at(case).rule if self.op_at and self.realigns else None

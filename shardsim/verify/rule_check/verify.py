@@ -62,6 +62,10 @@ def verify_rule(
     """
     given = _types(inputs)
     reductions = [partial_inputs] if isinstance(partial_inputs, str) else list(partial_inputs)
+    if "mesh" in attrs:
+        raise ShardsimError(
+            "verify_rule takes meshes=[...]. If mesh= is for the function, use functools.partial."
+        )
     _require_options(rule, fn, uneven, reductions, reverse)
     subject = subjects.of(fn, rule is None, attrs, reverse, reductions)
     with jax.enable_x64(needs_x64([kind.dtype for kind in given])), jax.default_matmul_precision("highest"):
