@@ -84,11 +84,13 @@ def assert_layout(subject: Any, expected: Any) -> None:
         subject = subject.out_tree.unflatten(subject.results)
     elif isinstance(subject, Step):
         subject = subject.results
+    wanted: list[Any] = []
+
+    def spread(layout: Any, part: Any) -> None:
+        wanted.extend(layout for _ in jax.tree.leaves(part))
+
     try:
-        prefix, structure = jax.tree.flatten(expected, is_leaf=lambda x: x is None or is_layout(x))
-        wanted = [
-            x for x, part in zip(prefix, structure.flatten_up_to(subject)) for _ in jax.tree.leaves(part)
-        ]
+        jax.tree.map(spread, expected, subject, is_leaf=lambda x: x is None or is_layout(x))
     except ValueError as error:
         raise ShardsimError(
             f"The expected layouts must be one for all, or shaped like the results: {error}"
@@ -181,7 +183,8 @@ def assert_rule_holds(fn: Any, rule: Any, *inputs: Any, complete: bool = False, 
 def _trusted(subject: Step | Plan) -> Plan:
     """The subject's plan, with a warning if its figures are rough."""
     plan = subject.plan if isinstance(subject, Step) else plan_of(subject)
-    for doubt in dict.fromkeys(step.doubt for step in (plan.unknown if plan is subject else [subject])):
+    steps = [subject] if isinstance(subject, Step) else plan.unknown
+    for doubt in dict.fromkeys(step.doubt for step in steps):
         if doubt:
             warnings.warn(f"This assertion rests on a rough figure: {doubt}.", stacklevel=3)
     return plan
