@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Var
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from shardsim.errors import ShapeError
-from shardsim.program.graph import Node, Pin, Program, Value
+from shardsim.errors import ShapeError, ShardingError
+from shardsim.layout.mesh import Mesh
+from shardsim.program.graph import Node, Pin, Program, Traced, Value
 from shardsim.program.lowering import type_of
-from shardsim.program.rewriting import Path, path_of, rewritten
-from shardsim.program.tracing import is_array
+from shardsim.program.rewriting import Path, path_of, rewritten, unconstrained
+from shardsim.program.tracing import is_array, trace
 from shardsim.rules.op import Op
 from shardsim.rules.registry import describe
 
+Flat = Callable[..., Sequence[Any]]
+"""A function from arrays to arrays."""
 _AGAIN = "Search again with the new arguments."
 
 
@@ -62,8 +65,22 @@ def constrained(
     program: Program, inside: Mapping[Site, PartitionSpec], results: Sequence[PartitionSpec | None]
 ) -> Callable[..., Any]:
     """The program's function, with constraints at the sites `inside` and on its flat `results`."""
-    traced = program.traced
-    assert traced
+    return _like_original(program, lambda program: _constrained(program, inside, results))
+
+
+def without_constraints(program: Program) -> Callable[..., Any]:
+    return _like_original(program, lambda program: unconstrained(_traced(program)))
+
+
+def _traced(program: Program) -> Traced:
+    assert program.traced
+    return program.traced
+
+
+def _constrained(
+    program: Program, inside: Mapping[Site, PartitionSpec], results: Sequence[PartitionSpec | None]
+) -> Flat:
+    traced = _traced(program)
     mesh = traced.named_mesh or traced.mesh.abstract()
     wanted: defaultdict[Path, dict[int | None, PartitionSpec]] = defaultdict(dict)
     for site, spec in inside.items():
@@ -100,6 +117,30 @@ def constrained(
         return [*before, equation.replace(invars=operands, outvars=outputs), *after]
 
     jaxpr = rewritten(traced.jaxpr, change) if wanted else traced.jaxpr
+
+    def on_arrays(*arrays: Any) -> list[Any]:
+        return list(map(constrain, jax.core.eval_jaxpr(jaxpr, traced.consts, *arrays), results))
+
+    return on_arrays
+
+
+def _like_original(program: Program, rewrite: Callable[[Program], Flat]) -> Callable[..., Any]:
+    """Gives the rewritten function the name, arguments and results of the program's own."""
+    traced = _traced(program)
+
+    @functools.cache
+    def for_mesh(around: AbstractMesh) -> Flat:
+        """A jaxpr has its mesh's sizes in it, so another mesh needs another trace."""
+        mesh = traced.mesh if around.empty else Mesh.of(around)
+        if mesh.explicit or not set(traced.mesh.axis_names) <= set(mesh.axis_names):
+            raise ShardingError(
+                f"This function was made for a mesh of Auto axes named {traced.mesh.axis_names}, and runs "
+                f"under {mesh!r}. Make the mesh with jax.sharding.Mesh, whose axes are Auto."
+            )
+        if mesh.axes == traced.mesh.axes:
+            return rewrite(program)
+        return rewrite(retraced(program, trace(traced.function, *traced.args, mesh=mesh)))
+
     types = [program.types[argument.value] for argument in program.arguments]
     paths = [argument.path for argument in program.arguments]
 
@@ -116,10 +157,19 @@ def constrained(
                     f"This function was made for {path} of {kind.dtype}{list(kind.shape)}, "
                     f"and got {found.dtype}{list(found.shape)}. {_AGAIN}"
                 )
-        outputs = jax.core.eval_jaxpr(jaxpr, traced.consts, *arrays)
-        return traced.out_tree.unflatten(list(map(constrain, outputs, results)))
+        return traced.out_tree.unflatten(for_mesh(jax.sharding.get_abstract_mesh())(*arrays))
 
     return function
+
+
+def retraced(program: Program, again: Program) -> Program:
+    """`again`, a trace on another mesh, if sites mean in it what they mean in `program`."""
+    if [node.op.results for node in again.nodes] != [node.op.results for node in program.nodes]:
+        raise ShardingError(
+            f"{program.name} does other work on mesh {_traced(again).mesh} than on {_traced(program).mesh}. "
+            "Search each mesh on its own, with mesh=."
+        )
+    return again
 
 
 def with_constrained_operands(program: Program, pins: Mapping[Site, Pin]) -> Program:
@@ -127,9 +177,7 @@ def with_constrained_operands(program: Program, pins: Mapping[Site, Pin]) -> Pro
 
     Values keep their numbers. The result can be planned and costed, but not run: its regions are unchanged.
     """
-    types, slots, twins, homes = (
-        list(x) for x in (program.types, program.slots, program.twins, program.homes)
-    )
+    types, slots, twins, homes = [*program.types], [*program.slots], [*program.twins], [*program.homes]
     own_pins, firsts = dict(program.pins), dict[object, Value]()
     op_for = functools.cache(
         lambda kind, pin: describe(Op("sharding_constraint", {"pin": pin}, (kind,), (kind,)))

@@ -11,6 +11,7 @@ from shardsim.cost.chips import Chip
 from shardsim.cost.units import read_quantity
 from shardsim.errors import ShardsimError
 from shardsim.layout.mesh import Mesh, MeshLike, mesh_shapes
+from shardsim.program.constraining import without_constraints
 from shardsim.program.graph import Program
 from shardsim.program.tracing import is_array, trace
 
@@ -57,8 +58,16 @@ def _within_limits(mesh: Mesh) -> Mesh:
     return mesh
 
 
-def traced_for(fn: Callable[..., Any], args: Sequence[Any], mesh: Mesh, is_only_mesh: bool = True) -> Program:
+def traced_for(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    mesh: Mesh,
+    is_only_mesh: bool = True,
+    keep_constraints: bool = True,
+) -> Program:
     program = trace(fn, *args, mesh=mesh)
+    if not keep_constraints and program.pins:
+        program = trace(without_constraints(program), *args, mesh=mesh)
     assert program.traced
     if program.traced.mesh.explicit:
         raise ShardsimError(

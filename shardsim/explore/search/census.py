@@ -2,14 +2,14 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from shardsim.cost.estimate import runs_of
 from shardsim.cost.fusion import fusion_of
 from shardsim.cost.kernels import kernels_of
-from shardsim.cost.lifetimes import TICKS, WORK, lifetimes_of
+from shardsim.cost.lifetimes import TICKS, lifetimes_of
 from shardsim.cost.roles import awaited_values, computed_values
 from shardsim.cost.sizes import bytes_of
 from shardsim.cost.streams import totals_of
@@ -54,8 +54,11 @@ class Census:
         self.readings: defaultdict[Reading, Tally] = defaultdict(Tally)
         self.values: defaultdict[tuple[int, Type], Tally] = defaultdict(Tally)
         """Here `runs` counts trips to memory, outside the products."""
-        scopes = kernels_of(program).scopes
-        self._runs = runs_of(scopes, dict.fromkeys(scopes, 1.0))
+        # Any branch of a cond may turn out the costliest, so all of them count.
+        self._runs = {
+            scope: prod(1 if outer.trips is None else outer.trips for outer in scope.outwards())
+            for scope in kernels_of(program).scopes
+        }
         self._moments = self._count_values(overwriting)
         self._count_nodes()
 
@@ -96,8 +99,14 @@ class Census:
         program, view_of, fusion = self.program, self.groups.view_of, fusion_of(self.program)
         urgent, totals = computed_values(program) & awaited_values(program), totals_of(program)
         uniform = {value for value, constant in program.constants.items() if constant.is_uniform}
-        junctions = (node for node in program.nodes if is_junction(node.op) and node.outputs)
-        sharers = Counter(totals.get(node.outputs[0]) for node in junctions) | Counter({None: 0})
+        junctions = [
+            index for index in fusion.nodes if is_junction((x := program.nodes[index]).op) and x.outputs
+        ]
+        sharers = Counter(totals.get(program.nodes[index].outputs[0]) for index in junctions)
+        # Buffers in transit last for one node, so each moment is charged those of the junction nearest to it.
+        nearest = np.array(
+            [min(junctions, key=lambda i: abs(TICKS * i - at), default=-1) for at in self._moments]
+        )
         distinct = set(fusion.nodes)
         reads: defaultdict[Value, list[tuple[int, Kind, int]]] = defaultdict(list)
         for index, node in enumerate(program.nodes):
@@ -112,12 +121,13 @@ class Census:
                 views,
                 tuple([value in uniform for value in values]),
                 tuple([value in urgent for value in values]),
-                1 if total is None else sharers[total],
+                1 if total is None else max(sharers[total], 1),
             )
             self.nodes[kind].append(index)
             if index not in distinct:
                 continue
             self.work[kind].runs += self._runs[node.scope]
+            self.work[kind].live += nearest == index
             for position, value in enumerate(node.inputs if is_junction(node.op) else ()):
                 if views[position] is not None:
                     reads[fusion.same[value]].append((index, kind, position))
@@ -128,4 +138,4 @@ class Census:
             who = tuple(dict.fromkeys((kind, position) for _, kind, position in readers))
             tally = self.readings[Reading(view, program.types[value], value in urgent, who)]
             tally.runs += self._runs[program.nodes[first].scope.hoisted(program.homes[value])]
-            tally.live += (TICKS * first <= self._moments) & (self._moments <= TICKS * last + WORK)
+            tally.live += (first <= nearest) & (nearest <= last)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from shardsim.explore.search.candidates import Candidate
+from shardsim.explore.search.candidates import Candidate, ranked
 from shardsim.explore.search.model import Model, Solution
 from shardsim.explore.search.prices import BUSY, MEMORY, OVERLAPPING, TERMS, TRAFFIC, time_forms
 from shardsim.explore.search.solver import Goal
@@ -15,9 +15,12 @@ from shardsim.layout.mesh import Mesh
 _TERM = np.eye(TERMS)
 _SECONDS_PER_TIED_BYTE = 1e-15
 """Too little to trade time for, but it settles ties."""
-_ATTEMPTS_TO_FIT = 5
+_MODEL_ERROR = 0.02
+_ATTEMPTS_TO_FIT = 6
+_SHARES_OF_TRAFFIC_HELD = (4, 0.1, 0)
+"""The model misses most buffers of collectives, so the least memory is sought with traffic standing in."""
 _LONGEST_SOLVE = 20.0
-_WORTH_A_LOOK = 0.99
+_WORTH_A_LOOK, _LEAN_GAP = 0.02, 0.01
 
 
 class Contest:
@@ -25,6 +28,8 @@ class Contest:
         self.task, self.tolerance, self.clock = task, tolerance, clock
         self.fitting: list[Candidate] = []
         self.too_large: list[Candidate] = []
+        self.frugal: list[Candidate] = []
+        """Those that were solved for the least memory, which no limit changes."""
         self.failures: dict[Mesh, str] = {}
         """For each mesh without a candidate, why."""
         self._forms = time_forms(task.chip)
@@ -42,21 +47,23 @@ class Contest:
                 self.failures[mesh] = reason
                 continue
             model = Model(self.task.census, mesh, self.task.chip, self._longest())
-            if fastest := self.fastest(model):
+            if fastest := self._fastest(model):
                 models.append((model, fastest))
         for done, (model, fastest) in enumerate(models, 2 * len(meshes) - len(models)):
             report(done, 2 * len(meshes))
             if self.tolerance and not self.clock.is_up():
                 self._leanest(model, fastest)
 
-    def fastest(self, model: Model) -> Candidate | None:
-        forms = self._forms + _SECONDS_PER_TIED_BYTE * _TERM[TRAFFIC]
+    def _fastest(self, model: Model) -> Candidate | None:
+        forms = self._forms + _SECONDS_PER_TIED_BYTE * (_TERM[TRAFFIC] + _TERM[MEMORY].sum(0))
         known = len(self.fitting)
         found = self._fit(model, Goal(forms[:1]))
         if found and found.solution.terms[OVERLAPPING] > found.solution.terms[BUSY]:
             self._fit(model, Goal(forms))  # there was too little compute to hide the collectives behind
-        if not self.fitting:
-            self._judge(model, self._solve(model, Goal(_TERM[MEMORY] + self._forms[0])))
+        for weight in _SHARES_OF_TRAFFIC_HELD:
+            goal = Goal(_TERM[MEMORY] + weight * _TERM[TRAFFIC] + self._forms[0], gap=_LEAN_GAP)
+            if not self.fitting and (found := self._judge(model, self._solve(model, goal))):
+                self.frugal.append(found)
         if len(self.fitting) == known:
             self.failures[model.mesh] = (
                 "no layout both fits and comes near the best" if known else "no layout fits"
@@ -65,41 +72,34 @@ class Contest:
 
     def _leanest(self, model: Model, fastest: Candidate) -> None:
         """The model's time leaves out what no choice changes, so its limit is set by difference."""
-        seconds, traffic, _ = fastest.score
         allowed = min(candidate.score.seconds for candidate in self.fitting) * (1 + self.tolerance)
-        if seconds > allowed or not traffic:
+        leader, spare = ranked(self.fitting, self.tolerance)[0], allowed - fastest.score.seconds
+        if spare < 0 or not leader.score.traffic:
             return
-        spare = allowed - seconds
-        form = _TERM[TRAFFIC] / traffic + self._forms[0] / seconds
+        form = _TERM[TRAFFIC] / leader.score.traffic + self._forms[0] / leader.score.seconds
+        start = self._seconds(fastest.solution)
         for _ in range(2):
-            limit = self._seconds(fastest.solution) + spare
-            least = min(c.solution.terms[TRAFFIC] for c in self.fitting if c.score.seconds <= allowed)
-            found = self._fit(model, Goal(form[None], [(row, limit) for row in self._forms]), least)
+            limits = [(row, start + spare) for row in self._forms]
+            found = self._fit(
+                model, Goal(form[None], limits, form @ leader.solution.terms - _WORTH_A_LOOK, _LEAN_GAP)
+            )
             if found is None or found.score.seconds <= allowed:
                 return
-            spare = (
-                (self._seconds(found.solution) - self._seconds(fastest.solution))
-                * 0.9
-                * (allowed - seconds)
-                / (found.score.seconds - seconds)
-            )
+            overshoot = (found.score.seconds - fastest.score.seconds) / (allowed - fastest.score.seconds or 1)
+            spare = 0.9 * (self._seconds(found.solution) - start) / overshoot
 
-    def _fit(self, model: Model, goal: Goal, traffic_to_beat: float = math.inf) -> Candidate | None:
+    def _fit(self, model: Model, goal: Goal) -> Candidate | None:
         """Tightens the model's limit on memory until the full account agrees that a solution fits."""
         memory = self.task.chip.memory
         for attempt in range(_ATTEMPTS_TO_FIT):
             room = self._rooms.get(model.mesh, memory)
-            solution = self._solve(
-                model, Goal(goal.forms, [*goal.limits, *((row, room) for row in _TERM[MEMORY])])
-            )
-            if solution is None or solution.terms[TRAFFIC] > _WORTH_A_LOOK * traffic_to_beat:
-                return None
-            found = self._judge(model, solution)
+            # These rows slow the solver, so they wait until memory has been short once.
+            limits = [(row, room) for row in _TERM[MEMORY] if self.too_large]
+            found = self._judge(model, self._solve(model, goal._replace(limits=[*goal.limits, *limits])))
             if found is None or found.score.peak <= memory:
                 return found
-            self._rooms[model.mesh] = (
-                solution.terms[MEMORY].max() * memory / found.score.peak * (1 - 0.01 * attempt)
-            )
+            counted = found.solution.terms[MEMORY].max() / found.score.peak
+            self._rooms[model.mesh] = memory * counted * (1 - 0.01 * attempt)
         return None
 
     def _solve(self, model: Model, goal: Goal) -> Solution | None:
@@ -121,7 +121,7 @@ class Contest:
         """In the model's terms, the time past which a solution is of no interest."""
         return min(
             (
-                self._seconds(c.solution) + 2 * max(self.tolerance, 0.025) * c.score.seconds
+                self._seconds(c.solution) + (self.tolerance + _MODEL_ERROR) * c.score.seconds
                 for c in self.fitting
             ),
             default=math.inf,

@@ -8,7 +8,7 @@ alike from the inside and from their neighbours share one choice, which ties rep
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from shardsim.cost.flops import is_heavy
@@ -19,6 +19,7 @@ from shardsim.rules.rule import Rule
 _ALIKE = (Family.ELEMENTWISE, Family.HANDOVER, Family.CONSTRAINT)
 _SHRINKING = (Family.REDUCE, Family.ARG_REDUCE, Family.BROADCAST)
 _JUNCTIONS = (Family.GATHER, Family.SCATTER, Family.BY_RULE, Family.REPLICATED)
+_DIVISIBLE = 2**60
 _MOST_UNTIED = 16
 """With no more groups than this, each gets a choice of its own."""
 _LIKENESS_DEPTH = 2
@@ -128,7 +129,7 @@ class _Grouper:
         leaders = {member: path[0] for member, path in paths.items()}
         looks = self.looks(leaders)
         numbers: dict[Hashable, int] = {}
-        choices, views, view_of = [], dict[View, int](), dict[Value, int]()
+        choices, views, view_of = list[Choice](), dict[View, int](), dict[Value, int]()
         for member, (leader, parent, crossing) in paths.items():
             choice = numbers.setdefault(looks[leader], len(numbers))
             if choice == len(choices):
@@ -152,7 +153,8 @@ class _Grouper:
             return prod(program.types[member].shape)
 
         def freedom(member: Value) -> tuple[int, int]:
-            return sum(length > 1 for length in program.types[member].shape), size(member)
+            """A padded or trimmed tensor divides less well than the one that it came from."""
+            return sum(length > 1 for length in program.types[member].shape), gcd(size(member), _DIVISIBLE)
 
         # An argument may be stored split where its reader is not, so it never follows a larger tensor.
         independent = {self.near(classes[value]) for value in program.body.parameters}

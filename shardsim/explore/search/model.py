@@ -44,7 +44,10 @@ class Model:
         self._partition = functools.cache(
             lambda op, layouts, uniform: partition_of(op, mesh, layouts, uniform)
         )
-        self._moves = functools.cache(self._price_move)
+        self._moves, self._deliveries = (
+            functools.cache(self._price_move),
+            functools.cache(self._price_deliveries),
+        )
 
         costs = self._price_values()
         junctions = {kind: self._price_splits(kind) for kind in census.work if is_junction(kind.op)}
@@ -56,7 +59,7 @@ class Model:
         self._layouts = [
             [own[i] for i in promising[view.choice]] for view, own in zip(self._views, self._layouts)
         ]
-        tables = {(choice,): terms[promising[choice]] for choice, terms in enumerate(costs)}
+        tables: dict[tuple[int, ...], np.ndarray] = {(choice,): terms[promising[choice]] for choice, terms in enumerate(costs)}
         for kind, tally in census.work.items():
             if kind not in junctions:
                 choices, table = self._table(kind, list(map(len, promising)))
@@ -93,7 +96,7 @@ class Model:
         return terms
 
     def _price_values(self) -> list[np.ndarray]:
-        """For each choice and option: the memory that its values fill, and the time to read and write them."""
+        """For each choice and option: the memory that its values fill, and their time in transit to it."""
         leaders = (layouts for view, layouts in zip(self._views, self._layouts) if view.parent is None)
         costs = [np.zeros((len(layouts), TERMS)) for layouts in leaders]
         for (view, kind), tally in self.census.values.items():
@@ -151,19 +154,22 @@ class Model:
         self, kind: Kind, splits: Sequence[Split], parts: Sequence[Partition], costs: np.ndarray
     ) -> list[tuple[Split, int]]:
         problem, first, kept = self._problem, len(kind.op.operands), self._promising(costs)
-        columns = dict(zip(kept, problem.choice(costs[kept])))
+        columns, tally = dict(zip(kept, problem.choice(costs[kept]))), self.census.work[kind]
         for position, (view, is_awaited) in enumerate(zip(kind.views[first:], kind.is_awaited[first:])):
-            targets = [()] if view is None else list(dict.fromkeys(self._layouts[view]))
+            targets = ((),) if view is None else tuple(dict.fromkeys(self._layouts[view]))
             ways = {
-                (number, target): self.prices.of_hops(
-                    fused(held.to(target).hops), held.itemsize, is_awaited, kind.sharers
-                )
+                (number, target): terms
                 for number in kept
-                for held in [parts[number].results[position]]
-                for target in targets
-                if len(targets) == 1 or is_simple_move(held.layout, target)
+                for target, terms in self._deliveries(
+                    parts[number].results[position], targets, is_awaited, kind.sharers
+                )
             }
-            taken = self._affordable(ways, _padded(list(ways.values())) * self.census.work[kind].runs)
+            moves = _padded(list(ways.values())) * tally.runs
+            if tally.live.any():
+                held = [parts[number].results[position] for number, _ in ways]
+                sizes = [x.block_bytes * (x.layout != target) for x, (_, target) in zip(held, ways)]
+                moves[:, MEMORY] = np.outer(sizes, tally.live)
+            taken = self._affordable(ways, moves)
             problem.match([(number, column) for (number, _), column in taken], columns.items())
             if view is not None:
                 problem.match([(target, column) for (_, target), column in taken], self._options(view))
@@ -196,6 +202,15 @@ class Model:
                 need, [(target, column) for (_, target), column in (*slices, *copies)], at_most=True
             )
 
+    def _price_deliveries(
+        self, result: Held, targets: Sequence[Layout], is_awaited: bool, sharers: int
+    ) -> list[tuple[Layout, Terms]]:
+        return [
+            (target, self.prices.of_hops(fused(result.to(target).hops), result.itemsize, is_awaited, sharers))
+            for target in targets
+            if len(targets) == 1 or is_simple_move(result.layout, target)
+        ]
+
     def _price_move(self, kind: Type, is_awaited: bool, source: Layout, target: Layout) -> Terms:
         hops = Held(kind.shape, source, self.mesh.spanning_axes).to(target).hops
         return self.prices.of_hops(hops, kind.dtype.itemsize, is_awaited)
@@ -208,5 +223,5 @@ def _block_bytes(kind: Type, layout: Layout) -> int:
 def _padded(costs: Sequence[Terms | np.ndarray]) -> np.ndarray:
     """With the terms of memory, which are zero."""
     padded = np.zeros((len(costs), TERMS))
-    padded[:, : TRAFFIC + 1] = np.reshape(costs, (-1, TRAFFIC + 1))
+    padded[:, : TRAFFIC + 1] = np.array(costs).reshape(-1, TRAFFIC + 1)
     return padded

@@ -82,6 +82,7 @@ def splits_of(op: Op, axes: Axes) -> list[Split]:
     return list(dict.fromkeys(map(split, even_layouts(sizes, axes))))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def is_simple_move(source: Layout, target: Layout) -> bool:
     """Axes are only gathered, or they all go from one dimension to another. Slicing is free besides."""
     places = {axis: dim for dim, axes in enumerate(target) for axis in axes}

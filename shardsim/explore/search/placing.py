@@ -18,6 +18,8 @@ from shardsim.planning.propagation.network import network_of
 from shardsim.program.constraining import Site, can_constrain, with_constrained_operands
 from shardsim.program.graph import Pin, Program
 
+_MOST_NODES_TO_REBUILD = 3000
+"""Trying without an operand's constraint needs a new graph, which is slow for larger programs."""
 Item = TypeVar("Item")
 
 
@@ -80,8 +82,13 @@ def place(candidate: Candidate, trials: Trials, clock: Clock) -> tuple[list[Cons
         if set(more) <= set(on_results):
             break
         on_results += [constraint for constraint in more if constraint not in on_results]
-    on_results = fewest(on_results, lambda some: trials.score([*on_operands, *some]), score)
-    constraints = sorted(on_operands + on_results, key=lambda constraint: constraint.sites[0].node)
+    if len(task.program.nodes) > _MOST_NODES_TO_REBUILD:
+        constraints = on_operands + fewest(
+            on_results, lambda some: trials.score([*on_operands, *some]), score
+        )
+    else:
+        constraints = fewest(fewest(on_results + on_operands, trials.score, score), trials.score, score)
+    constraints.sort(key=lambda constraint: constraint.sites[0].node)
     return constraints, trials.score(constraints)
 
 

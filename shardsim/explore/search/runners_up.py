@@ -19,11 +19,11 @@ class RunnerUp(NamedTuple):
 
 def runners_up(contest: Contest, winner: Candidate) -> tuple[RunnerUp, ...]:
     """The fastest of all, if it lost, and the best on each other mesh."""
-    fastest = min(contest.fitting, key=lambda candidate: candidate.score.seconds)
+    fastest = min(contest.fitting, key=lambda candidate: candidate.score.seconds, default=None)
     shown, seen = [], {winner.mesh}
     by_peak = sorted(contest.too_large, key=lambda candidate: candidate.score.peak)
     for candidate in (*ranked(contest.fitting, contest.tolerance), *by_peak):
-        if candidate.mesh not in seen or (candidate is fastest and not winner.score.is_near(fastest.score)):
+        if candidate.mesh not in seen or (candidate is fastest and not winner.score.is_near(candidate.score)):
             shown.append(RunnerUp(dict(candidate.mesh.shape), _why(candidate, winner), *candidate.score))
             seen.add(candidate.mesh)
     return *shown, *(

@@ -1,5 +1,6 @@
 """`search`: from an unannotated function to a mesh, layouts and constraints."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,17 +15,18 @@ from shardsim.explore.search.contest import Contest
 from shardsim.explore.search.placing import Trials, place
 from shardsim.explore.search.runners_up import runners_up
 from shardsim.explore.search.task import Clock, Task
-from shardsim.layout.mesh import MeshLike
+from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.planning.predict import predict
 from shardsim.planning.step import format_bytes
 from shardsim.program import annotations
-from shardsim.program.constraining import constrained
+from shardsim.program.constraining import constrained, retraced
+from shardsim.program.graph import Program
 
 _MOST_PLACED = 4
 
 
 class NothingFits(ShardsimError):
-    """`least_memory` is the lowest `memory_limit` for which the search has an answer."""
+    """`least_memory` is the least that the search found, and a `memory_limit` that it can meet."""
 
     def __init__(self, message: str, least_memory: int = 0) -> None:
         super().__init__(message)
@@ -48,6 +50,7 @@ def search(
     donate_argnums: int | Sequence[int] = (),
     in_specs: Any = None,
     out_specs: Any = None,
+    keep_constraints: bool = True,
     tolerance: float = 0.05,
     time_limit: float | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -56,14 +59,16 @@ def search(
 
     Of those within `tolerance` of the least time, it takes the one that sends least. Give `devices`,
     and perhaps names for the `axes`, or one `mesh`. What `in_specs`, `out_specs`, the arguments and
-    the function's own constraints fix stays fixed; `None` in a spec tree leaves that part free.
+    the function's own constraints fix stays fixed; `None` in a spec tree leaves that part free,
+    and `keep_constraints=False` drops the constraints.
     After `time_limit` seconds it finishes the best so far. `progress(done, total)` is called as it goes.
     """
     clock, chip = Clock(time_limit), limited_chip(chip, memory_limit)
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 <= tolerance <= 1:
         raise ShardsimError(f"tolerance is {tolerance!r}; give a share of the step time from 0 to 1.")
     meshes = meshes_to_try(devices, mesh, axes)
-    program = traced_for(fn, args, meshes[0], is_only_mesh=len(meshes) == 1)
+    trace_on = functools.cache(lambda mesh: traced_for(fn, args, mesh, len(meshes) == 1, keep_constraints))
+    program = trace_on(meshes[0])
     task = Task(
         program,
         chip,
@@ -79,10 +84,10 @@ def search(
     contest = Contest(task, tolerance, clock)
     contest.run(meshes, progress or (lambda done, total: None))
     for placed in _finalists(contest):
-        found = _confirmed(placed, contest)
+        found = _confirmed(placed, contest, trace_on)
         if found.estimate.fits:
             return found
-    raise _nothing_fits(contest)
+    return _smallest(contest, trace_on)
 
 
 def _place(candidate: Candidate, clock: Clock) -> _Placed:
@@ -101,18 +106,12 @@ def _finalists(contest: Contest) -> list[_Placed]:
     return ranked(placed, contest.tolerance)
 
 
-def _confirmed(placed: _Placed, contest: Contest) -> Found:
+def _confirmed(placed: _Placed, contest: Contest, trace_on: Callable[[Mesh], Program]) -> Found:
     """Builds the function, and predicts it afresh as a user would."""
     candidate, task = placed.candidate, contest.task
-    program, mesh = task.program, candidate.mesh
+    mesh, program = candidate.mesh, retraced(task.program, trace_on(candidate.mesh))
     assert program.traced
-    fn, args = program.traced.function, program.traced.args
-    if mesh != program.traced.mesh:  # a jaxpr has its mesh's sizes in it
-        program = traced_for(fn, args, mesh)
-        if [node.op.results for node in program.nodes] != [node.op.results for node in task.program.nodes]:
-            raise ShardsimError(
-                f"{program.name} does other work on another mesh. Pass mesh= in place of devices=."
-            )
+    args = program.traced.args
     results = [pin and short_spec(x) for pin, x in zip(candidate.out_pins, candidate.plan.results)]
     function = constrained(program, specs_by_site(placed.constraints), results)
     in_specs = shaped_like(args, [short_spec(x) for x in candidate.plan.arguments.values()])
@@ -131,14 +130,17 @@ def _confirmed(placed: _Placed, contest: Contest) -> Found:
     )
 
 
-def _nothing_fits(contest: Contest) -> ShardsimError:
-    tried = [*contest.too_large, *contest.fitting]
-    if not tried:
+def _smallest(contest: Contest, trace_on: Callable[[Mesh], Program]) -> Found:
+    """The last resort. Unless it fits, this raises."""
+    if not (tried := contest.frugal or contest.fitting):
         reasons = "; ".join(f"on {mesh}, {reason}" for mesh, reason in list(contest.failures.items())[:3])
-        return ShardingError(f"No mesh works: {reasons}. Change the fixed layouts or the number of devices.")
+        raise ShardingError(f"No mesh works: {reasons}. Change the fixed layouts or the number of devices.")
     smallest = min(tried, key=lambda candidate: candidate.score.peak)
-    least = max(smallest.score.peak, _place(smallest, contest.clock).score.peak)
-    return NothingFits(
+    found = _confirmed(_place(smallest, contest.clock), contest, trace_on)
+    if found.estimate.fits:
+        return found
+    least = found.estimate.peak_memory
+    raise NothingFits(
         f"Nothing fits in {format_bytes(contest.task.chip.memory)} per device. The least that would is "
         f"{format_bytes(least)} ({least:,} bytes), on mesh {smallest.mesh}. Raise the memory limit, use more "
         "devices, donate arguments, or rematerialise activations.",

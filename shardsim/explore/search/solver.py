@@ -1,15 +1,16 @@
 """A mixed-integer program with several linear costs, solved by HiGHS."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, sparse
 
 _MOST_COLUMNS_TO_PROVE = 1000
 """Larger problems branch only among the options that the linear relaxation uses."""
-_GAP, _NEARLY_ZERO = 1e-3, 1e-6
+_NEARLY_ZERO = 1e-6
 _SCALE = 100
 """Each sum is scaled to about this, since the solver's tolerances are absolute."""
 
@@ -22,6 +23,10 @@ class Goal(NamedTuple):
 
     forms: np.ndarray
     limits: Sequence[tuple[np.ndarray, float]] = ()
+    to_beat: float = math.inf
+    """A solution that is no lower than this is of no use."""
+    gap: float = 1e-3
+    """A solution that is proved within this share of the best will do."""
 
 
 class Problem:
@@ -66,7 +71,9 @@ class Problem:
             floor, excess = self._above_floor(costs @ weights)
             usable &= excess <= limit - floor
         shares = self._run(costs, goal, usable, np.zeros_like(is_choice), seconds)
-        if shares is not None and np.abs(shares - shares.round())[is_choice].max() > _NEARLY_ZERO:
+        if shares is None or (goal.forms @ (shares @ costs)).max() >= goal.to_beat:
+            return None
+        if np.abs(shares - shares.round())[is_choice].max() > _NEARLY_ZERO:
             used = np.any([shares > _NEARLY_ZERO, ~is_choice, *self._taken_before], 0)
             is_large = usable.sum() > _MOST_COLUMNS_TO_PROVE
             shares = self._run(costs, goal, usable & used, is_choice, seconds) if is_large else None
@@ -85,7 +92,7 @@ class Problem:
         matrix = sparse.csc_array((signs, (rows, columns)), (len(self._bounds), self._size))
         sums, is_single = goal.forms @ costs.T, len(goal.forms) == 1
         sums *= _SCALE / (max(self._above_floor(row)[0] for row in sums) or sums.mean() or 1)
-        blocks = [(matrix, 0, *np.array(self._bounds).T)]
+        blocks: list[tuple[Any, ...]] = [(matrix, 0, *np.array(self._bounds).T)]
         blocks += [
             ((costs @ row)[None] * _SCALE / (limit or 1), 0, -np.inf, _SCALE) for row, limit in goal.limits
         ]
@@ -102,7 +109,7 @@ class Problem:
             ],
             integrality=np.append(is_whole[usable], False),
             bounds=(0, np.append(np.ones(usable.sum()), np.inf)),
-            options={"mip_rel_gap": _GAP, "time_limit": seconds},
+            options={"mip_rel_gap": goal.gap, "time_limit": seconds},
         )
         if found.x is None:
             return None

@@ -1,5 +1,6 @@
 """`suggest`: for a program that has its layouts, the few constraints that save the most traffic."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ from shardsim.explore.search.candidates import Score
 from shardsim.explore.search.constraints import Constraint, specs_by_site
 from shardsim.explore.search.contest import Contest
 from shardsim.explore.search.placing import Trials, corrections, place
-from shardsim.explore.search.task import Clock, Task
+from shardsim.explore.search.task import Clock, Task, replaced_arguments
 from shardsim.layout.mesh import MeshLike
+from shardsim.layout.tensor import Tensor
 from shardsim.planning.like_xla import plan_like_xla
 from shardsim.planning.plan import FORMAT_VERSION, Plan
 from shardsim.planning.predict import predict
@@ -93,7 +95,7 @@ def suggest(
 ) -> Suggestions:
     """At `most` so many constraints to add to `fn`, each the one that cuts its traffic most.
 
-    None changes the layout of an argument or a result, slows the step by over 1%, or stops it fitting.
+    None changes an argument's layout, slows the step by over 1%, or stops it fitting.
     The other arguments are those of `predict` and `search`.
     """
     clock, chip = Clock(time_limit), limited_chip(chip, memory_limit)
@@ -102,13 +104,13 @@ def suggest(
     (mesh,) = meshes_to_try(None, mesh, None)
     program = traced_for(fn, args, mesh)
     plan = predict(program, mesh=mesh, in_specs=in_specs, out_specs=out_specs, donate_argnums=donate_argnums)
-    in_pins, out_pins = ([Pin(x.layout) for x in side] for side in (plan.arguments.values(), plan.results))
-    task = Task(
-        program, chip.replace(memory=max(chip.memory, plan.memory.peak)), in_pins, out_pins, plan.donated
-    )
+    in_pins = [Pin(x.layout) for x in plan.arguments.values()]
+    chip = chip.replace(memory=max(chip.memory, plan.memory.peak))
+    given = annotations.argument_pins(program, in_specs), annotations.result_pins(program, out_specs)
+    out_pins = [own or Pin(x.layout) for own, x in zip(given[1], _natural_results(plan))]
+    task = Task(program, chip, in_pins, out_pins, plan.donated)
     if reason := task.unevenness(mesh):
         raise ShardsimError(f"jit refuses this program: {reason}. Change that layout first.")
-    given = annotations.argument_pins(program, in_specs), annotations.result_pins(program, out_specs)
     trials = Trials(task, mesh, *given)
 
     start = before = Score.of(plan, task)
@@ -129,6 +131,12 @@ def suggest(
     return Suggestions(tuple(suggestions), function, plan, start.traffic, before.traffic, not clock.cut_short)
 
 
+def _natural_results(plan: Plan) -> list[Tensor]:
+    """Each result as laid out like the argument that it could replace, if there is one."""
+    replaced = replaced_arguments(plan.program, [True] * len(plan.arguments))
+    return [plan.tensor(replaced.get(value, value)) for value in plan.program.body.results]
+
+
 def _pool(task: Task, plan: Plan, trials: Trials, clock: Clock) -> list[Constraint]:
     """Constraints that lead from `plan` towards the fastest layouts, and towards those that send least."""
     contest = Contest(task, 1, clock)
@@ -143,15 +151,19 @@ def _pool(task: Task, plan: Plan, trials: Trials, clock: Clock) -> list[Constrai
 def _greedy(pool: list[Constraint], plan: Plan, trials: Trials, clock: Clock) -> Iterator[Constraint]:
     task, chosen = trials.task, list[Constraint]()
     start = current = Score.of(plan, task)
+    # Leaving a result in some other layout would only move its traffic into the next step.
+    allowed = list(zip(plan.results, _natural_results(plan)))
     while pool:
-        scores = {}
+        scores: dict[Constraint, Score] = {}
         for constraint in pool:
             if scores and clock.is_up():
                 break
             tried = trials.plan([*chosen, constraint])
             score = Score.of(tried, task)
             is_harmless = score.seconds <= start.seconds * _TIME_MARGIN and score.peak <= task.chip.memory
-            scores[constraint] = score if is_harmless and tried.results == plan.results else start
+            scores[constraint] = (
+                score if is_harmless and all(map(operator.contains, allowed, tried.results)) else start
+            )
         best = min(scores, key=lambda constraint: scores[constraint].traffic)
         if current.traffic - scores[best].traffic <= _LEAST_SAVING * start.traffic:
             return

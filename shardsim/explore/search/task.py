@@ -30,7 +30,7 @@ class Task:
     ) -> None:
         self.program, self.chip, self.donated = program, chip, donated
         arguments, results = program.body.parameters, program.body.results
-        replaced = _replaced_arguments(program, donated)
+        replaced = replaced_arguments(program, donated)
         given = {value: pin for value, pin in zip((*arguments, *results), (*in_pins, *out_pins)) if pin}
         for result, argument in replaced.items():
             if pin := given.get(argument) or given.get(result):
@@ -74,7 +74,7 @@ class Clock:
         return self.cut_short
 
 
-def _replaced_arguments(program: Program, donated: Sequence[bool]) -> dict[Value, Value]:
+def replaced_arguments(program: Program, donated: Sequence[bool]) -> dict[Value, Value]:
     """As in `jit`, each result takes the first donated argument of its type that is still free."""
     free: defaultdict[Type, deque[Value]] = defaultdict(deque)
     for argument, is_donated in zip(program.body.parameters, donated):
