@@ -44,6 +44,7 @@ def listing_of(every: Iterable[Ops]) -> list[File]:
 
 
 def _file(path: str, by_line: dict[int, list[Ops]]) -> File:
+    linecache.checkcache(path)  # a module may have been edited and reloaded
     text = linecache.getlines(path) if path else []
     numbers = sorted(_with_context(by_line, text))
     codes = [text[number - 1].rstrip().expandtabs(4) if 0 < number <= len(text) else "" for number in numbers]

@@ -1,6 +1,9 @@
 """`show` and `save`: any result as HTML in a notebook, as text in a terminal, or as a file."""
 
+import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from shardsim.cost.memory import Memory
 from shardsim.errors import ShardsimError
 from shardsim.explore.diff import Diff
 from shardsim.explore.rows import Row, Sweep
+from shardsim.explore.search import Found, Suggestions
 from shardsim.files import write_whole
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.layout.tensor import Tensor
@@ -19,14 +23,26 @@ from shardsim.planning.plan import Plan
 from shardsim.planning.step import Step
 from shardsim.verify.report import Report
 from shardsim.verify.rule_check import Counterexample, RuleReport
-from shardsim.views import cost_text, markup, terminal, text
+from shardsim.views import cost_text, markup, search_text, terminal, text
 from shardsim.views.listing import listing_of
 from shardsim.views.lookup import found_text
 from shardsim.views.outline import Outline
 from shardsim.views.sections import Section, picture_of, section_of, text_section
 from shardsim.views.subjects import Findings, Survey, subjects_of
 
-_MOST_DRAWN_IN_NOTEBOOK, _MOST_DRAWN_ON_PAGE = 3, 10
+_MOST_DRAWN_IN_NOTEBOOK, _MOST_DRAWN_ON_PAGE = 3, 8
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Drawing makes many small objects and few cycles. One full collection of a large trace costs 0.25 s."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def show(
@@ -70,6 +86,7 @@ def svg_of(obj: Any, *, mesh: MeshLike | None = None) -> str:
     return markup.svg_of(picture).file
 
 
+@_without_collecting()
 def html_of(obj: Any, *, mesh: MeshLike | None = None, chip: ChipLike | None = None) -> str | None:
     """A fragment for a notebook, or None where there is nothing to draw, as for a tensor with no mesh."""
     sections = [_section(subject, chip, _MOST_DRAWN_IN_NOTEBOOK) for subject in subjects_of(obj, mesh)]
@@ -78,10 +95,12 @@ def html_of(obj: Any, *, mesh: MeshLike | None = None, chip: ChipLike | None = N
     return str(markup.render("fragment.html", sections=sections, is_page=False))
 
 
+@_without_collecting()
 def page_of(obj: Any, *, mesh: MeshLike | None = None, chip: ChipLike | None = None) -> str:
-    """One self-contained page. A list, such as `[plan, report]`, shares it; a sweep brings its best plan."""
+    """One self-contained page, of one result or a list. A sweep or a search brings its best plan."""
     subjects, sections = subjects_of(obj, mesh), []
     subjects += [subject[0] for subject in subjects if isinstance(subject, Sweep) and subject.rows]
+    subjects += [Row(x.mesh, x.plan, x.estimate) for x in subjects if isinstance(x, Found)]
     for subject in subjects or [obj]:
         if (section := _section(subject, chip, _MOST_DRAWN_ON_PAGE)) is None:
             raise _cannot_show(subject)
@@ -98,7 +117,7 @@ def text_of(obj: Any) -> RenderableType:
 def _section(subject: Any, chip: ChipLike | None, most_drawn: int) -> Section | None:
     if isinstance(subject, Row):
         subject, chip = subject.plan, chip or subject.estimate.chip
-    if isinstance(subject, Diff | RuleReport):
+    if isinstance(subject, Diff | RuleReport | Found | Suggestions):
         return text_section(subject, text_of(subject))
     return section_of(subject, None if chip is None else chip_of(chip), most_drawn)
 
@@ -131,6 +150,10 @@ def _text(subject: Any, chip: ChipLike | None) -> RenderableType | None:
             return cost_text.row_summary(subject, subject.plan.program.name)
         case RuleReport() | Counterexample():
             return text.plain(repr(subject) if isinstance(subject, RuleReport) else subject)
+        case Found():
+            return search_text.search_summary(subject)
+        case Suggestions():
+            return search_text.suggestions_table(subject)
         case Diff():
             return cost_text.diff_table(subject)
     return None

@@ -18,18 +18,19 @@ class Scale(NamedTuple):
     is_logarithmic: bool = False
 
     @staticmethod
-    def from_zero(most: float) -> "Scale":
-        high = 1.1 * most or 1
-        power = 10 ** math.floor(math.log10(high / 5))
-        step = next(n * power for n in (1, 2, 5, 10) if high / (n * power) <= 6)
-        return Scale(0, high, [n * step for n in range(int(high / step) + 1)])
+    def linear(low: float, high: float) -> "Scale":
+        span = high - low or 1
+        power = 10 ** math.floor(math.log10(span / 5))
+        step = next(n * power for n in (1, 2, 5, 10) if span / (n * power) <= 6)
+        return Scale(low, low + span, [n * step for n in range(math.ceil(low / step), int(high / step) + 1)])
 
     @staticmethod
     def around(values: Sequence[float]) -> "Scale":
         """Logarithmic where a few large values would otherwise squash the rest."""
         low, high = min(values), max(values)
         if low <= 0 or high < _LEAST_LOGARITHMIC_RATIO * low:
-            return Scale.from_zero(high)
+            room = max(0.15 * (high - low), 0.05 * high)
+            return Scale.linear(max(low - room, 0), high + room)
         margin = (high / low) ** 0.1
         low, high = low / margin, high * margin
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))

@@ -19,11 +19,9 @@ def memory_picture(memory: Memory, chip: Chip | None = None) -> Picture:
     """The chip's limit is drawn unless it is so far above that it would flatten the curve."""
     timeline = memory.timeline
     limit = chip.memory if chip and chip.memory < 2.5 * memory.peak else 0
-    across = Scale.from_zero(len(timeline))
-    ticks = [tick for tick in across.ticks if tick <= len(timeline) and tick == int(tick)]
-    plot = Plot(
-        _WIDTH, _HEIGHT, Scale(0, len(timeline), ticks), Scale.from_zero(1.06 * max(memory.peak, limit))
-    )
+    across = Scale.linear(0, len(timeline))
+    across = across._replace(ticks=[tick for tick in across.ticks if tick == int(tick)])
+    plot = Plot(_WIDTH, _HEIGHT, across, Scale.linear(0, 1.17 * max(memory.peak, limit)))
     # Each stretch shows its most, so that the peak is never missed.
     edges = np.linspace(0, len(timeline), min(len(timeline), _MOST_STRETCHES) + 1).astype(int)
     tops = np.maximum.reduceat(timeline, edges[:-1])
