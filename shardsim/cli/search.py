@@ -27,6 +27,7 @@ EXAMPLES = f"""\
 {targets.HELP}
 The exit status is 1 if nothing fits.
 """
+_MODEL_AXES = ("data", "tensor")
 _PERCENT = 100
 
 
@@ -54,9 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from shardsim.explore.search import Found, NothingFits
+    from shardsim.explore.search import NothingFits
     from shardsim.planning.plan import FORMAT_VERSION
-    from shardsim.views.search_text import search_summary, suggestions_table
     from shardsim.views.text import plain
 
     try:
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(found.to_dict())
     else:
-        console().print(search_summary(found) if isinstance(found, Found) else suggestions_table(found))
+        console().print(found, soft_wrap=True)  # code to paste must not be folded
     return 0
 
 
@@ -86,10 +86,10 @@ def _search(args: argparse.Namespace) -> "Found | Suggestions":
             "--axes goes with --devices. With --mesh, name the axes there, as in data=8,model=4."
         )
     axes = args.axes.replace(",", " ").split() if args.axes else None
-    mesh = read_mesh(args.mesh) if args.mesh else None
-    names: list[str] | None = None
-    if not is_users_program(args.target):  # with no axes, a model has no annotations
-        names = list(mesh or ()) if args.suggest else []
+    mesh = read_mesh(args.mesh, _MODEL_AXES) if args.mesh else None
+    is_model = not is_users_program(args.target)
+    names = (axes or list(mesh or _MODEL_AXES)) if is_model else None
+    is_free = args.free or (is_model and not args.suggest)
     with program_of(args, names) as target, progress("Searching", _PERCENT) as advance:
         own = Mesh.of(target.mesh).axis_names if target.mesh else None
         options: dict[str, Any] = {
@@ -97,12 +97,12 @@ def _search(args: argparse.Namespace) -> "Found | Suggestions":
             "memory_limit": args.memory_limit,
             "time_limit": args.time_limit,
             "donate_argnums": target.donate_argnums,
-            "in_specs": None if args.free else target.in_specs,
-            "out_specs": None if args.free else target.out_specs,
+            "in_specs": None if is_free else target.in_specs,
+            "out_specs": None if is_free else target.out_specs,
         }
         if args.devices is not None:
             options |= {"devices": args.devices, "axes": axes or own}
-        elif args.mesh or (own and is_users_program(args.target)):
+        elif args.mesh or (own and not is_model):
             options["mesh"] = read_mesh(args.mesh, own or "xyzw") if args.mesh else target.mesh
         else:
             raise ShardsimError(
@@ -121,7 +121,7 @@ def _search(args: argparse.Namespace) -> "Found | Suggestions":
             target.fn,
             *target.args,
             tolerance=args.tolerance,
-            keep_constraints=not args.free,
+            keep_constraints=not is_free,
             progress=report,
             **options,
         )

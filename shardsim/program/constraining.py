@@ -139,7 +139,8 @@ def _like_original(program: Program, rewrite: Callable[[Program], Flat]) -> Call
             )
         if mesh.axes == traced.mesh.axes:
             return rewrite(program)
-        return rewrite(retraced(program, trace(traced.function, *traced.args, mesh=mesh)))
+        with jax.core.eval_context():  # this runs inside the caller's own trace
+            return rewrite(retraced(program, trace(traced.function, *traced.args, mesh=mesh)))
 
     types = [program.types[argument.value] for argument in program.arguments]
     paths = [argument.path for argument in program.arguments]

@@ -14,10 +14,11 @@ from shardsim.explore.search.runners_up import RunnerUp
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.plan import FORMAT_VERSION, Plan
 from shardsim.planning.step import format_bytes
+from shardsim.shown import Shown
 
 
 @dataclass(frozen=True, repr=False)
-class Found:
+class Found(Shown):
     mesh: dict[str, int]
     in_specs: tuple[Any, ...]
     """Shaped like the arguments."""

@@ -59,7 +59,9 @@ class Model:
         self._layouts = [
             [own[i] for i in promising[view.choice]] for view, own in zip(self._views, self._layouts)
         ]
-        tables: dict[tuple[int, ...], np.ndarray] = {(choice,): terms[promising[choice]] for choice, terms in enumerate(costs)}
+        tables: dict[tuple[int, ...], np.ndarray] = {
+            (choice,): terms[promising[choice]] for choice, terms in enumerate(costs)
+        }
         for kind, tally in census.work.items():
             if kind not in junctions:
                 choices, table = self._table(kind, list(map(len, promising)))

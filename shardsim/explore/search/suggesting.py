@@ -1,6 +1,5 @@
 """`suggest`: for a program that has its layouts, the few constraints that save the most traffic."""
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from shardsim.explore.search.constraints import Constraint, specs_by_site
 from shardsim.explore.search.contest import Contest
 from shardsim.explore.search.placing import Trials, corrections, place
 from shardsim.explore.search.task import Clock, Task, replaced_arguments
+from shardsim.layout.axes import is_prefix
 from shardsim.layout.mesh import MeshLike
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.like_xla import plan_like_xla
@@ -22,6 +22,7 @@ from shardsim.planning.step import format_bytes
 from shardsim.program import annotations
 from shardsim.program.constraining import constrained
 from shardsim.program.graph import Pin
+from shardsim.shown import Shown
 
 _LEAST_SAVING = 0.01
 """Of the traffic at the start."""
@@ -47,7 +48,7 @@ class Suggestion(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Suggestions(Sequence[Suggestion]):
+class Suggestions(Sequence[Suggestion], Shown):
     """In the order to apply them. Traffic counts a reduce-scatter as an all-reduce."""
 
     suggestions: tuple[Suggestion, ...]
@@ -162,7 +163,7 @@ def _greedy(pool: list[Constraint], plan: Plan, trials: Trials, clock: Clock) ->
             score = Score.of(tried, task)
             is_harmless = score.seconds <= start.seconds * _TIME_MARGIN and score.peak <= task.chip.memory
             scores[constraint] = (
-                score if is_harmless and all(map(operator.contains, allowed, tried.results)) else start
+                score if is_harmless and all(map(_slices_to_one_of, tried.results, allowed)) else start
             )
         best = min(scores, key=lambda constraint: scores[constraint].traffic)
         if current.traffic - scores[best].traffic <= _LEAST_SAVING * start.traffic:
@@ -173,3 +174,7 @@ def _greedy(pool: list[Constraint], plan: Plan, trials: Trials, clock: Clock) ->
             c for c in sorted(scores, key=lambda c: scores[c].traffic) if set(c.sites).isdisjoint(best.sites)
         ]
         pool = pool[:_MOST_RETRIED]
+
+
+def _slices_to_one_of(result: Tensor, allowed: Sequence[Tensor]) -> bool:
+    return any(all(map(is_prefix, result.layout, other.layout)) for other in allowed)

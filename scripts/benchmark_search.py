@@ -1,0 +1,153 @@
+"""Holds searched shardings against hand-written ones, as XLA compiles both, and times a search.
+
+python scripts/benchmark_search.py                      # both parts
+python scripts/benchmark_search.py recipes speed
+python scripts/benchmark_search.py FILE.py:NAME,NAME    # your own recipes for one program
+
+Each search gets the memory of the hungriest recipe, and is compared with the one that sends least.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+import shardsim as ss
+from shardsim import models
+from shardsim.cli.targets import Target, load_target
+from shardsim.planning.step import format_bytes
+from shardsim.verify.hlo import parse_module
+from shardsim.verify.hlo_traffic import TrafficReader
+
+CHIP = "h100-sxm"
+DENSE = models.Transformer(
+    layers=1, width=2048, heads=16, kv_heads=16, head_dim=128, hidden=8192, vocab=32768
+)
+SPARSE = DENSE.replace(width=1024, head_dim=64, hidden=4096, vocab=8192, experts=8, experts_per_token=1)
+LARGE = DENSE.replace(layers=32, width=4096, heads=32, kv_heads=32, hidden=11008, vocab=32000)
+
+
+def transformer(model: models.Transformer, batch: int, sequence: int, **mesh: int) -> Target:
+    """In float32, since the CPU widens narrower collectives."""
+    step = models.train_step(
+        model,
+        batch=batch,
+        sequence=sequence,
+        axes=list(mesh),
+        remat="none",
+        scan=False,
+        fused=False,
+        dtype="float32",
+    )
+    return Target(step.fn, step.args, mesh, **step.options)
+
+
+def convnet(batch: int, side: int, images: P, filters: P) -> Target:
+    def loss(weights: Any, x: jax.Array) -> jax.Array:
+        for kernel in weights["filters"]:
+            x = jax.lax.conv(x, kernel, (1, 1), "SAME")
+            x = jax.nn.relu(jax.nn.standardize(x, (0, 2, 3)))
+        return jnp.square(x.mean((2, 3)) @ weights["classes"]).mean()
+
+    kernels = [jax.ShapeDtypeStruct((*channels, 3, 3), "f4") for channels in [(128, 64), (256, 128)]]
+    weights = {"filters": kernels, "classes": jax.ShapeDtypeStruct((256, 1000), "f4")}
+    args = weights, jax.ShapeDtypeStruct((batch, 64, side, side), "f4")
+    return Target(
+        jax.grad(loss), args, {"data": 2, "model": 4}, ({"filters": filters, "classes": P()}, images)
+    )
+
+
+def families() -> Iterator[tuple[str, list[Target]]]:
+    for batch, sequence in [(8, 512), (32, 2048), (256, 512)]:
+        recipes = [transformer(DENSE, batch, sequence, fsdp=8 // ways, tensor=ways) for ways in (1, 2, 4)]
+        yield f"decoder, {batch} x {sequence} tokens", recipes
+    for batch in (8, 64):
+        recipes = [transformer(SPARSE, batch, 512, fsdp=8 // ways, expert=ways) for ways in (1, 4, 8)]
+        yield f"experts, {batch} x 512 tokens", recipes
+    layouts = [(P(("data", "model")), P()), (P("data", None, "model"), P()), (P("data"), P("model"))]
+    for batch, side in [(16, 128), (256, 56)]:
+        yield f"convnet, {batch} images of {side} x {side}", [convnet(batch, side, *pair) for pair in layouts]
+
+
+def plan_of(target: Target) -> ss.Plan:
+    fn, args, *options = target
+    return ss.predict(fn, *args, **dict(zip(Target._fields[2:], options)))
+
+
+def compiled(plan: ss.Plan) -> tuple[Any, float]:
+    """XLA's executable, and the CPU seconds of the compile alone."""
+    mesh, traced = ss.devices_for(plan.mesh, to_run=False).mesh, plan.program.traced
+    assert traced
+    given = jax.tree.structure(traced.args).unflatten(x.sharding(mesh) for x in plan.arguments.values())
+    returned = plan.out_tree.unflatten(x.sharding(mesh) for x in plan.results)
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(traced.function, in_shardings=given, out_shardings=returned).lower(*traced.args)
+        start = time.process_time()
+        return lowered.compile(), time.process_time() - start
+
+
+def measured(plan: ss.Plan) -> tuple[float, float]:
+    """Bytes sent and FLOPs, per device."""
+    executable, _ = compiled(plan)
+    module = parse_module(executable.as_text())
+    collectives = TrafficReader(module, plan.mesh).of_computation(module.entry)
+    return sum(collective.as_all_reduce for collective in collectives), executable.cost_analysis()["flops"]
+
+
+def compare(name: str, recipes: Sequence[Target]) -> None:
+    plans = [plan_of(recipe) for recipe in recipes]
+    sent, flops = min(map(measured, plans))
+    memory = max(plan.memory.peak for plan in plans)
+    fn, args, *_, donated = recipes[0]
+    mesh = plans[0].mesh
+    options = {"memory_limit": memory, "donate_argnums": donated, "keep_constraints": False}
+    found = ss.search(fn, *args, devices=mesh.size, axes=mesh.axis_names, chip=CHIP, **options)
+    own_sent, own_flops = measured(found.plan)
+    quickest = min(ss.estimate(plan, CHIP).seconds for plan in plans)
+    print(
+        f"{name}: best recipe sends {format_bytes(sent)}; found {own_sent / sent:.2f}x the traffic, "
+        f"{own_flops / flops:.2f}x the FLOPs, {found.plan.memory.peak / memory:.2f}x the memory, "
+        f"{found.estimate.seconds / quickest:.2f}x the estimated time, {len(found.constraints)} constraints",
+        flush=True,
+    )
+
+
+def speed() -> None:
+    recipe = transformer(LARGE, 64, 2048, fsdp=16, tensor=4)
+
+    @mock.patch("jax.lax.with_sharding_constraint", lambda x, _: x)
+    def unannotated(*args: Any) -> Any:
+        return recipe.fn(*args)
+
+    start = time.process_time()
+    found = ss.search(unannotated, *recipe.args, devices=64, chip=CHIP, donate_argnums=(0, 1))
+    searching = time.process_time() - start
+    _, compiling = compiled(found.plan)
+    print(
+        f"{len(found.plan.steps):,} ops on 64 devices: search {searching:.1f} s, "
+        f"XLA's compile {compiling:.1f} s of CPU time; ratio {searching / compiling:.2f}"
+    )
+
+
+def main(parts: Sequence[str]) -> None:
+    for part in parts or ("recipes", "speed"):
+        if part == "recipes":
+            for family in families():
+                compare(*family)
+        elif part == "speed":
+            speed()
+        else:
+            file, _, names = part.rpartition(":")
+            compare(names, [load_target(f"{file}:{name}") for name in names.split(",")])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
