@@ -77,6 +77,7 @@ def scenes():
     a, b = normal(5, 7), normal(7, 6)
     yield "run a step", seen(*ss.run(step, a, b), a @ b)
     yield "check a step", verdict(ss.check(step))
+    yield "blocks", sorted(ss.blocks(step, a, b)[0])
 
     x, w1, w2 = normal(8, 4), normal(4, 6), normal(6, 4)
     plan = ss.predict(mlp, x, w1, w2, mesh=MESH, in_specs=(P("y"), P(None, "x"), P("x")))
@@ -94,6 +95,12 @@ def scenes():
     yield "run on a smaller mesh", seen(ss.run(small, x, w1, w2), expected)
     yield "check on a smaller mesh", verdict(ss.check(small))
     yield "check on a larger mesh", verdict(ss.check(ss.infer("sum", "6/x,4/y", mesh={"x": 3, "y": 2})))
+
+    try:
+        ss.devices_for(ss.Mesh.of(jax.sharding.Mesh(jax.devices()[:2], "x")))
+        yield "the first host's mesh", "accepted"
+    except ss.DeviceError as refusal:
+        yield "the first host's mesh", str(refusal)
 
     yield "check a wrong plan", verdict(ss.check(only_wrong_on_the_second_host()))
 

@@ -87,14 +87,18 @@ BEYOND_REACH = ["random_bits", "pure_callback", "psum", "shard_map_in"]
 """Rules that take random keys, split nothing, or mean something only on a mesh."""
 
 
-if __name__ == "__main__":
-    reports = [
-        ss.verify_rule(op, None, *inputs.split(), reverse=reverse, **attrs)
-        for op, inputs, attrs in NAMED
-        for reverse in (False, True)
-    ]
+def sweep():
+    for op, inputs, attrs in NAMED:
+        for reverse in (False, True):
+            yield op, ss.verify_rule(op, None, *inputs.split(), reverse=reverse, find_missed=False, **attrs)
     for name, (fn, inputs) in PRIMITIVES.items():
-        reports.append(ss.verify_rule(fn, None, *inputs.split()))
-        reports[-1].name = name
-    print(*reports, f"{sum(len(report.checked) for report in reports):,} answers run", sep="\n")
-    sys.exit(not all(reports))
+        yield name, ss.verify_rule(fn, None, *inputs.split(), find_missed=False)
+
+
+if __name__ == "__main__":
+    answers = failures = 0
+    for name, report in sweep():
+        print(f"{name}: {report}", flush=True)
+        answers, failures = answers + len(report.checked), failures + (not report.ok)
+    print(f"{answers:,} answers run, {failures} rules failed")
+    sys.exit(failures > 0)

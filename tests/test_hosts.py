@@ -69,6 +69,15 @@ def test_each_host_runs_a_smaller_mesh_by_itself(hosts):
     assert [each["hosts"] for each in seen] == [[0], [1]] and all(each["error"] < 1e-5 for each in seen)
 
 
+def test_blocks_are_each_hosts_own(hosts):
+    assert [host["blocks"] for host in hosts] == [[0, 1], [2, 3]]
+
+
+def test_a_host_outside_the_mesh_is_refused(hosts):
+    inside, outside = (host["the first host's mesh"] for host in hosts)
+    assert inside == "accepted" and "Call this only on hosts [0]" in outside
+
+
 def test_both_hosts_learn_of_a_fault_on_one(hosts):
     for host in hosts:
         found = host["check a wrong plan"]

@@ -110,6 +110,14 @@ def test_a_broadcast_dimension_that_is_left_split():
     assert shown(report.counterexample.inputs) == ["f32[1/x]", "f32[2/x]"]
 
 
+def test_a_factor_that_one_output_keeps_and_another_sums():
+    def gradients(x):
+        return 2 * x, x.sum(0)
+
+    assert on_two(gradients, "bi->bi,i sum=b", (4, 6)).ok
+    assert shown(on_two(gradients, "bi->bi,i", (4, 6)).counterexample.fix)[1] == "f32[2]{sum:x}"
+
+
 def test_replicas_that_disagree():
     found = on_two(jnp.sum, lambda x: P(), (4,)).counterexample
     assert "device 0 has" in found.cause and shown(found.fix) == ["f32[]{sum:x}"]
@@ -226,9 +234,28 @@ def test_a_pallas_kernel():
     assert not on_two(centre, "i->i", (4,), resize=False, find_missed=False).ok
 
 
+def test_sizes_that_trace_but_do_not_compile():
+    fn, inputs = PRIMITIVES["select_and_scatter_add"]
+    found = on_two(fn, lambda t, x: x, *inputs.split(), uneven="skip", find_missed=False).counterexample
+    assert "the function raises" in found.cause and found.inputs[1].shape[1] == 4
+
+
 def test_large_shapes_are_tried_small():
     report = on_two(jnp.matmul, "ik,kj->ij", (2**16, 2**15), (2**15, 2**14))
     assert report.ok and max(size for claim in report.checked for size in claim.inputs[0].shape) < 10
+
+
+def test_inputs_of_high_rank_are_not_grown_past_the_limit():
+    assert on_two(double, "...->...", (2,) * 11, find_missed=False).ok
+
+
+def test_skipping_uneven_shards_keeps_them_from_the_rule():
+    def even_only(x):
+        assert x.is_even
+        return x
+
+    assert on_two(double, even_only, (4,), uneven="skip").ok
+    assert "AssertionError" in on_two(double, even_only, (4,)).counterexample.cause
 
 
 def test_a_default_mesh_with_too_many_layouts_is_named(monkeypatch):
@@ -298,8 +325,7 @@ def splits_something(report):
 
 @pytest.mark.parametrize(("op", "inputs", "attrs"), NAMED, ids=[f"{op} {x}" for op, x, _ in NAMED])
 def test_named_ops_pass(op, inputs, attrs):
-    mesh = "2" if op == "add_grad" else "2x3"  # every layout of its unread inputs is another answer
-    forward = ss.verify_rule(op, None, *inputs.split(), meshes=[mesh], **QUICKLY, **attrs)
+    forward = ss.verify_rule(op, None, *inputs.split(), meshes=["2x3"], **QUICKLY, **attrs)
     assert forward.ok and splits_something(forward), forward
     backward = on_two(op, None, *inputs.split(), reverse=True, **QUICKLY, **attrs)
     assert backward.ok, backward

@@ -1,5 +1,6 @@
 """The sizes at which a function is tried, with values for each and the results on one device."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -29,6 +30,8 @@ MOST_ELEMENTS = 2**20
 """In all inputs together."""
 _QUICK_ELEMENTS = 2**14
 """Given sizes beyond this are tried only if the function takes no smaller ones."""
+_MOST_GROWN = 2**17
+"""Inputs of high rank are not resized to more elements than this."""
 _FEW_ELEMENTS = 256
 _SHARES_TRUE = (0.5, 0.1, 0.9)
 """With even odds alone, `any` and `all` would give the same on every block."""
@@ -77,10 +80,13 @@ class Cases:
         """At sizes that every axis divides, at sizes that none does, and at the given sizes."""
         even = mesh.size * (2 if mesh.size < 4 else 1)
         uneven = next(size for size in itertools.count(5) if math.gcd(size, mesh.size) == 1)
-        sizes = [self._resized(even), self._resized(uneven)]
-        if elements(self.given) <= _QUICK_ELEMENTS:
-            sizes.append(self.given)
-        return list(map(self.at, dict.fromkeys(sizes)))
+        cases = []
+        for size in even, uneven:
+            with contextlib.suppress(ShapeError):  # sizes can trace, and yet not compile or give only NaN
+                cases.append(self.at(self._resized(size)))
+        if len(cases) < 2 or elements(self.given) <= _QUICK_ELEMENTS:
+            cases.append(self.at(self.given))
+        return list(dict.fromkeys(cases))
 
     def smaller(self, types: Types) -> list[Types]:
         """`types` with one of its sizes lowered, smallest first."""
@@ -93,11 +99,10 @@ class Cases:
     def _resized(self, size: int) -> Types:
         """With as many dimensions at `size` as the function and its rule will take."""
         free = sorted({old for old in _sizes(self.given) if old > 1 and self.resize}, reverse=True)
-        if self._takes(types := self._with(self.given, set(free), size)):
-            return types
         types = self.given
-        for old in free:
-            if self._takes(changed := self._with(types, {old}, size)):
+        for olds in [set(free), *({old} for old in free)]:
+            changed = self._with(types, olds, size)
+            if elements(changed) <= max(elements(types), _MOST_GROWN) and self._takes(changed):
                 types = changed
         return types
 

@@ -55,9 +55,17 @@ def _with_jax(calls: Sequence[Request]) -> list[Outcome]:
             outcomes[index] = interpret(jaxpr, call.arrays)
         else:
             waiting[index] = jaxpr, call.arrays
-    for index, results in zip(waiting, _compiled_together(list(waiting.values())) if waiting else ()):
+    for index, results in zip(waiting, _compiled(list(waiting.values())) if waiting else ()):
         outcomes[index] = results
     return outcomes
+
+
+def _compiled(calls: Sequence[tuple[Any, Arrays]]) -> list[Outcome]:
+    """Some shapes pass tracing and fail only in the compiler. Halving finds which."""
+    outcomes, half = _attempt(_compiled_together, calls), len(calls) // 2
+    if not isinstance(outcomes, Exception):
+        return outcomes
+    return [*_compiled(calls[:half]), *_compiled(calls[half:])] if half else [outcomes]
 
 
 def _compiled_together(calls: Sequence[tuple[Any, Arrays]]) -> list[Arrays]:

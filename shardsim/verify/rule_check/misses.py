@@ -23,15 +23,17 @@ MOST_USES = 1000
 
 
 class Misses:
-    def __init__(self, trial: Trial, reductions: Sequence[str], in_reverse: bool) -> None:
-        self.trial, self.reductions, self.in_reverse = trial, reductions, in_reverse
+    def __init__(
+        self, trial: Trial, reductions: Sequence[str], in_reverse: bool, unread: Collection[int]
+    ) -> None:
+        self.trial, self.reductions, self.in_reverse, self.unread = trial, reductions, in_reverse, unread
         self.found: list[Claim] = []
         self._missed: list[Counter[Use]] = []
         self._is_sound: dict[tuple[int, Use], bool] = {}
         """By the size of the axis."""
 
     def can_search(self, operands: Types) -> bool:
-        return math.prod(map(len, _choices(operands, self.reductions))) <= MOST_USES
+        return math.prod(map(len, self._choices(operands))) <= MOST_USES
 
     def search(self, cases: Sequence[Case], mesh: Mesh, answers: Sequence[Claim]) -> None:
         """Looks at the first of `cases`. Layouts that only add to one already found are left out."""
@@ -58,8 +60,16 @@ class Misses:
                     self._missed.append(Counter(uses.values()))
                     given_out.add(placements(sound.outputs))
 
+    def _choices(self, operands: Types) -> list[list[int | str | None]]:
+        return [
+            [None]
+            if index in self.unread
+            else [None, *(d for d, size in enumerate(shape) if size > 1), *self.reductions]
+            for index, (shape, _) in enumerate(operands)
+        ]
+
     def _mixtures(self, case: Case, mesh: Mesh, count: int) -> Iterator[dict[Axis, Use]]:
-        _, *every = itertools.product(*_choices(case.operands, self.reductions))
+        _, *every = itertools.product(*self._choices(case.operands))
         for axes in itertools.permutations(mesh.spanning_axes, count):
             sound = (
                 [use for use in every if self._is_sound.get((axis.size, use), count == 1)] for axis in axes
@@ -89,12 +99,6 @@ class Misses:
         return not any(
             self.trial.fault(*pair, computed) for pair, computed in zip(even, self.trial.compute(even))
         )
-
-
-def _choices(operands: Types, reductions: Sequence[str]) -> list[list[int | str | None]]:
-    return [
-        [None, *(dim for dim, size in enumerate(kind.shape) if size > 1), *reductions] for kind in operands
-    ]
 
 
 def _laid_out(case: Case, mesh: Mesh, uses: Mapping[Axis, Use]) -> Tensors | None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.plan import FORMAT_VERSION
 from shardsim.planning.step import Tensors
+from shardsim.shown import Shown
 from shardsim.verify.rule_check.layouts import Claim
 
 _MOST_SHOWN = 8
@@ -37,7 +38,7 @@ class Counterexample(NamedTuple):
 
 
 @dataclass(repr=False)
-class RuleReport:
+class RuleReport(Shown):
     name: str
     meshes: list[Mesh] = field(default_factory=list)
     """Those that were tried. The search stops at the first that has a counterexample."""

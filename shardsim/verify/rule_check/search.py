@@ -51,9 +51,8 @@ class Search:
             if self.misses:
                 self.misses.search(cases, mesh, report.checked[known:])
             if failures:
-                report.counterexample = self._explained(
-                    self._shrunk(min(failures, key=_Failure.size)), report
-                )
+                smallest = self._shrunk(min(failures, key=_Failure.size))
+                report.counterexample = self._explained(smallest, report)
                 break
         report.missed = self.misses.found if self.misses else []
         if not report.counterexample and not any(axes_used(c.inputs + c.outputs) for c in report.checked):
@@ -65,6 +64,8 @@ class Search:
         failures = []
         answers: dict[tuple[Case, Claim], list[Question]] = {}
         for case, question in asked:
+            if self.even_only and not all(x.is_even for x in self.rule.asked(case, mesh, question)):
+                continue
             tally.tried += 1
             try:
                 claim = self.rule.answer(case, mesh, question)

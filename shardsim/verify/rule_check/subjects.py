@@ -1,9 +1,11 @@
 """What is under test: a function, its rule, and its work on one block if that is not the function."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from jax.sharding import PartitionSpec
 
 from shardsim.errors import ShardsimError
 from shardsim.layout.tensor import Tensor
@@ -25,6 +27,8 @@ class Subject:
     """For ops that shardsim knows. Each brings its own rule and kernel."""
     own_rule: Form | None = None
     is_named: bool = False
+    unread: Collection[int] = ()
+    """Operands that give only their shapes."""
 
 
 def of(
@@ -41,14 +45,25 @@ def of(
 
 def _named(name: str, attrs: Mapping[str, Any], in_reverse: bool, reductions: Sequence[str]) -> Subject:
     definition = named_op(name)
+    unread = tuple(definition.shape_only)
 
     def strictly(*inputs: Tensor, outputs: Sequence[Tensor] | None = None) -> Any:
         assert inputs[0].mesh
-        return infer(name, *inputs, mesh=inputs[0].mesh, outputs=outputs, **attrs)
+        step = infer(name, *inputs, mesh=inputs[0].mesh, outputs=outputs, **attrs)
+        # Else each layout of an operand that is never read would be one more answer to run.
+        return [PartitionSpec() if i in unread else x for i, x in enumerate(step.inputs)], step.outputs
 
     op_at = functools.cache(lambda types: definition.call(types, attrs))
     function = functools.partial(definition.apply, **attrs)
-    return Subject(name, function, attrs, op_at, Inference(strictly, in_reverse, reductions), is_named=True)
+    return Subject(
+        name,
+        function,
+        attrs,
+        op_at,
+        Inference(strictly, in_reverse, reductions),
+        is_named=True,
+        unread=unread,
+    )
 
 
 def _primitive(name: str, function: Callable[..., Any]) -> Subject:

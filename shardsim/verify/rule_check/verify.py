@@ -79,7 +79,9 @@ def verify_rule(
             )
         report = RuleReport(subject.name)
         trial = Trial(subject.function, cases.is_jax, uneven != "cut", op_at, realigns=subject.is_named)
-        misses = Misses(Trial(subject.function, cases.is_jax, is_padded=True), reductions, reverse)
+        misses = Misses(
+            Trial(subject.function, cases.is_jax, is_padded=True), reductions, reverse, subject.unread
+        )
         if find_missed and not misses.can_search(given):
             find_missed = False
             report.notes.append(
