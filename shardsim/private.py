@@ -35,6 +35,6 @@ def make_shard_maps_forget(mesh: jax.sharding.AbstractMesh) -> None:
         x.__code__ for x in inspect.getclosurevars(wrapper).nonlocals.values() if inspect.isfunction(x)
     )
     for function in filter(inspect.isfunction, gc.get_referrers(code)):
-        cell = dict(zip(code.co_freevars, function.__closure__ or ()))["mesh"]
-        if isinstance(cell.cell_contents, jax.sharding.AbstractMesh) and cell.cell_contents == mesh:
+        cell = dict(zip(code.co_freevars, function.__closure__ or ())).get("mesh")  # gone in JAX 0.12
+        if cell and isinstance(cell.cell_contents, jax.sharding.AbstractMesh) and cell.cell_contents == mesh:
             cell.cell_contents = None

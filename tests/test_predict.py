@@ -95,6 +95,13 @@ def test_shard_map_is_traced_again_for_other_sizes():
         assert fn(jnp.ones(16)).shape == (4,)
 
 
+def test_a_mesh_that_a_shard_map_rejects_does_not_spoil_the_next():
+    fn = jax.shard_map(lambda x: lax.psum(x, "x"), in_specs=P("x"), out_specs=P())
+    with pytest.raises(ValueError, match="divisible"):
+        ss.predict(fn, array(16), mesh={"x": 3})
+    assert ss.predict(fn, array(16), mesh={"x": 4}).results[0].shape == (4,)
+
+
 def normalised(x):
     return x / x.sum()
 

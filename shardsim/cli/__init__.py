@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from absl.flags import argparse_flags
 
 from shardsim import __version__
-from shardsim.cli import check, explain, sweep
+from shardsim.cli import check, explain, search, sweep
 from shardsim.errors import ShardsimError
 
-COMMANDS = (check, explain, sweep)
+COMMANDS = (check, explain, sweep, search)
 """Modules with a docstring, `EXAMPLES`, `add_arguments(parser)`, and `run(args)` for the exit status."""
 BAD_INPUT, INTERRUPTED = 2, 130
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Var
+from jax.extend.core import Var, jaxprs_in_params
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from shardsim.errors import ShapeError, ShardingError
@@ -39,26 +39,32 @@ def can_constrain(program: Program, site: Site) -> bool:
     """Lowering makes values that the jaxpr has no name for, and those are out of reach."""
     node, value = program.nodes[site.node], site.value(program)
     equation = node.origin.equation
-    if (
-        equation is None
-        or node.manual
-        or node.regions
-        or (program.slots[value] != value and site.operand is None)
-    ):
+    if node.manual or node.regions or id(equation) not in _own_equations(program):
         return False
     if site.operand is None:
         atoms = equation.outvars if _last_nodes(program).get(node.origin) is node else []
-        return len(atoms) == 1 and type_of(atoms[0]) == program.types[value]
-    return (
-        equation.primitive.name == node.op.name
-        and type_of(equation.invars[site.operand]) == program.types[value]
-    )
+    else:
+        atoms = equation.invars[site.operand :][:1] if equation.primitive.name == node.op.name else []
+    return len(atoms) == 1 and type_of(atoms[0]) == program.types[value]
+
+
+@Program.derives
+def _own_equations(program: Program) -> set[int]:
+    """Their ids. Lowering brings in others, from the JAX functions that spell some primitives out."""
+    found: set[int] = set()
+    waiting = [_traced(program).jaxpr]
+    while waiting:
+        for equation in waiting.pop().eqns:
+            if id(equation) not in found:
+                found.add(id(equation))
+                waiting += jaxprs_in_params(equation.params)
+    return found
 
 
 @Program.derives
 def _last_nodes(program: Program) -> dict[object, Node]:
     """For each call of an equation, the node that gives its result."""
-    return {node.origin: node for node in program.nodes if node.op.name not in ("output", "carry")}
+    return {node.origin: node for node in program.nodes if node.op.name != "output"}
 
 
 def constrained(

@@ -31,7 +31,11 @@ def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
     args = jax.tree.map(lambda leaf: _abstract(leaf) if is_array(leaf) else leaf, args)
     paths, arrays = array_leaves(fn, args)
     mesh = _typed_like(Mesh.of(mesh), arrays)
-    closed, shapes = _make_jaxpr(_on_arrays(fn, args), arrays, mesh)
+    try:
+        closed, shapes = _make_jaxpr(_on_arrays(fn, args), arrays, mesh)
+    except Exception:
+        make_shard_maps_forget(_context(mesh).abstract_mesh)
+        raise
     consts, jaxpr = list(closed.consts), closed.jaxpr
     in_pins = [pin_of_sharding(array.sharding, array.shape) for array in arrays]
     out_pins: list[Pin | None] = [None] * len(jaxpr.outvars)
@@ -47,7 +51,7 @@ def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
     with jax.set_mesh(None):
         program = low.finish(parameters, low.inline(jaxpr, parameters, consts))
     if low.uses_shard_map:
-        make_shard_maps_forget(mesh.concrete.abstract_mesh if mesh.concrete else _as_on_cpu(mesh.abstract()))
+        make_shard_maps_forget(_context(mesh).abstract_mesh)
     program.arguments = list(map(Argument, parameters, paths, in_pins, donated))
     program.name = getattr(fn, "__name__", None) or Source.of(fn).function
     program.x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
@@ -162,7 +166,7 @@ def _make_jaxpr(function: Callable[..., Any], arrays: Sequence[Any], mesh: Mesh)
             return jax.make_jaxpr(function, return_shape=True)(*typed)
 
     try:
-        return under(mesh.concrete or _as_on_cpu(mesh.abstract()))
+        return under(_context(mesh))
     except ValueError as error:
         if "should match the mesh passed to shard_map" not in str(error):
             raise
@@ -178,10 +182,12 @@ def _make_jaxpr(function: Callable[..., Any], arrays: Sequence[Any], mesh: Mesh)
     return under(jax.sharding.Mesh(stand_ins, mesh.axis_names, mesh.axis_types))
 
 
-def _as_on_cpu(mesh: AbstractMesh) -> AbstractMesh:
-    """Device kind is part of a mesh's identity, and the user's `shard_map` may have run on CPUs before."""
+def _context(mesh: Mesh) -> jax.sharding.Mesh | AbstractMesh:
+    if mesh.concrete:
+        return mesh.concrete
+    # Device kind is part of a mesh's identity, and the user's `shard_map` may have run on CPUs before.
     cpu = jax.sharding.Mesh(np.array([_StandIn(0)]), ("one",)).abstract_mesh.abstract_device
-    return AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=cpu)
+    return AbstractMesh(tuple(mesh.shape.values()), mesh.axis_names, mesh.axis_types, abstract_device=cpu)
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,9 @@ def parse_rule(text: str, shapes: Sequence[Shape], results: Sequence[Shape] = ()
         tensors[len(inputs) :],
         every,
         sizes=sizes,
-        reduced=[label for label in sizes if label not in kept and label not in whole],
+        reduced=[
+            label for label in sizes if label in notes.get(reduction, ()) or label not in (*kept, *whole)
+        ],
         whole=whole,
         blocked=notes.get("blocked", ()),
         reduction=reduction,

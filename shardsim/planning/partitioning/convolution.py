@@ -50,7 +50,10 @@ def _split_spatially(product: Product, windows: dict[Dim, Window]) -> Outcome | 
     ):
         side = RHS if prod(image.shape) * image.itemsize < prod(kernel.shape) * kernel.itemsize else LHS
         if product.pieces(side, dims.free[side]) == 1:
-            return _split_window(product, windows, side)
+            outcome = _split_window(product, windows, side)
+            # A small kernel's parts would each need most of the image, and XLA gives up on such halos.
+            if not any(isinstance(hop, Halo) and hop.is_whole for hop in outcome.inputs[LHS].hops):
+                return outcome
     if (
         any(wanted.layout)
         and product.pieces(OUT, dims.free[RHS]) == 1

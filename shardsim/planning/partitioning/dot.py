@@ -347,7 +347,7 @@ def _summed_layout(inner: Product, groups: Grouping) -> Grouping:
     layout, devices = wanted.layout, wanted.devices
     split = [side for side in (LHS, RHS) if any(inner.tensors[side].layout)]
     if any(layout) and wanted.replicas % size and len(split) == 1:
-        natural = inner.carried(split[0], OUT, inner.kept(split[0]))
+        natural = inner.carried(split[0], OUT, [*inner.kept(split[0]), *inner.dims.spatial])
         layout = natural if all(map(is_prefix, natural, layout)) else layout
     if any(layout) and count(devices) // tiles(layout) % size == 0:
         return Grouping.of_replicas(layout, size, devices).like(groups, in_any_order=True)
