@@ -18,7 +18,7 @@ from rich.console import Console
 import shardsim as ss
 from shardsim.verify.survey import built_in_cases
 from shardsim.views.blocks import ON_COLOUR, Blocks, abridged, colour_of, device_rows
-from shardsim.views.moves import AFTER, BEFORE, WITHIN, moves_of
+from shardsim.views.moves import AFTER, BEFORE, WHY_SHARED, WITHIN, moves_of
 from shardsim.views.show import html_of, svg_of, text_of
 
 ROOT = Path(__file__).parents[1]
@@ -145,6 +145,17 @@ def test_groups_are_those_of_the_mesh():
 )
 def test_each_collective_is_drawn_at_its_tensor(op, inputs, options, places):
     assert [move.place for move in moves_of(ss.infer(op, *inputs, mesh=MESH, **options))] == places
+
+
+def test_a_reshard_that_two_ops_share_is_explained():
+    def twice(x, y, w):
+        return x @ w, y @ w
+
+    plan = ss.predict(twice, *np.ones((2, 64, 4), "f"), np.ones((4, 4), "f"), mesh=MESH, in_specs=P("x"))
+    first, second = plan.steps
+    assert "(1) all-gather" in labels(first)
+    assert WHY_SHARED in labels(second)
+    assert WHY_SHARED not in labels(first)
 
 
 def test_every_collective_of_the_built_in_cases_is_drawn():

@@ -12,6 +12,8 @@ from shardsim.planning.traffic import Transfer
 from shardsim.views.blocks import plural
 
 BEFORE, WITHIN, AFTER = "before", "within", "after"
+SHARED = "no extra traffic"
+WHY_SHARED = f"{SHARED}: another op's collective serves this one too, or nothing reads the result"
 
 
 class Move(NamedTuple):
@@ -72,6 +74,16 @@ def looks_same(first: Tensor, second: Tensor) -> bool:
     return effective((*first.layout, first.owed)) == effective((*second.layout, second.owed))
 
 
+def is_any_shared(step: Step, moves: list[Move]) -> bool:
+    places = {move.place for move in moves}
+    sides = {BEFORE: zip(step.given, step.inputs), AFTER: zip(step.outputs, step.results)}
+    return any(
+        (side, at) not in places and free_change(*pair) == SHARED
+        for side, pairs in sides.items()
+        for at, pair in enumerate(pairs)
+    )
+
+
 def free_change(before: Tensor, after: Tensor) -> str:
     """What happens between two stages when the step itself sends nothing."""
     if looks_same(before, after):
@@ -79,4 +91,4 @@ def free_change(before: Tensor, after: Tensor) -> str:
     is_slice = not any(effective((before.owed,))) and all(
         is_prefix(old, new) for old, new in zip(effective(before.layout), effective(after.layout))
     )
-    return "slice locally" if is_slice else "no extra traffic"
+    return "slice locally" if is_slice else SHARED

@@ -15,7 +15,17 @@ from shardsim.planning.step import Step, format_bytes
 from shardsim.verify.report import Report
 from shardsim.views.blocks import ON_COLOUR, Blocks, Span, abridged, colour_of, device_rows, names, plural
 from shardsim.views.listing import File
-from shardsim.views.moves import AFTER, BEFORE, WITHIN, Move, free_change, looks_same, moves_of
+from shardsim.views.moves import (
+    AFTER,
+    BEFORE,
+    WHY_SHARED,
+    WITHIN,
+    Move,
+    free_change,
+    is_any_shared,
+    looks_same,
+    moves_of,
+)
 from shardsim.views.outline import Tensors
 from shardsim.views.text import lines, plain, table_of
 
@@ -113,6 +123,7 @@ def step_text(step: Step) -> RenderableType:
             block = (second if side == BEFORE else first).local_shape
             table.add_row(f"{role} {at}", plain(first), by, plain(second), plain(f"[{names(block)}]"))
     explained = [line for move in moves for line in _explained(move, mesh)] or [plain("Nothing is sent.")]
+    explained += [plain(WHY_SHARED, "dim")] * is_any_shared(step, moves)
     doubt = [plain(step.doubt, "yellow")] if step.doubt else []
     return Group(plain(f"{step.op} on {mesh}", "bold"), table, *explained, *doubt)
 

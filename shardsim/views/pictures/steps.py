@@ -8,7 +8,17 @@ from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.step import Step, Tensors, format_bytes
 from shardsim.views.blocks import abridged, names
-from shardsim.views.moves import AFTER, BEFORE, WITHIN, Move, free_change, looks_same, moves_of
+from shardsim.views.moves import (
+    AFTER,
+    BEFORE,
+    WHY_SHARED,
+    WITHIN,
+    Move,
+    free_change,
+    is_any_shared,
+    looks_same,
+    moves_of,
+)
 from shardsim.views.pictures.devices import DOWN, draw_groups, draw_mesh
 from shardsim.views.pictures.drawing import (
     INK,
@@ -103,6 +113,7 @@ def step_picture(step: Step) -> Picture:
     explained = [_explained(move, mesh) for move in moves[:_MOST_MOVES]] or [label("Nothing is sent.")]
     explained += [note(f"and {len(moves) - _MOST_MOVES} more collectives")] * (len(moves) > _MOST_MOVES)
     explained += [paragraph(f"Caution: {step.doubt}", 100)] if step.doubt else []
+    explained += [note(WHY_SHARED)] * is_any_shared(step, moves)
     below = beside([draw_mesh(mesh, 8 if mesh.size <= 16 else 4), stacked(explained, 12)], 36)
     below.line([(0, -10), (max(flow.width, below.width), -10)], opacity=0.25)
     marks = legend([*step.given, *step.inputs, *step.outputs, *step.results])
