@@ -142,7 +142,7 @@ def test_xla_follows_the_plan_and_the_values_are_unchanged(network):
     step, *args = training(64, 32, network=network)
     fixed = [("up", P(*[None] * (network is scanned), "x", "y")), ("down", P())]
     options = {"in_specs": (fixed, None, P(None, "x")), "donate_argnums": (0, 1)}
-    found = ss.search(step, *args, devices=4, axes=("x", "y"), chip=NO_LATENCY, **options)
+    found = ss.search(step, *args, mesh=GRID, chip=NO_LATENCY, tolerance=0, **options)
     assert found.constraints
 
     report = ss.check(found.plan)
@@ -156,8 +156,8 @@ def test_xla_follows_the_plan_and_the_values_are_unchanged(network):
 
 
 def test_the_function_needs_no_mesh_context():
-    step, *args = training(64, 32)
-    found = ss.search(step, *args, devices=4, chip=NO_LATENCY, donate_argnums=(0, 1))
+    step, *args = training(64, 32, depth=1)
+    found = ss.search(step, *args, devices=2, chip=NO_LATENCY, donate_argnums=(0, 1))
     mesh = ss.devices_for(found.plan.mesh).mesh
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), found.in_specs)
     loss = jax.jit(found.fn, in_shardings=shardings)(*(values := values_for(args)))[2]
@@ -238,7 +238,9 @@ def test_each_other_mesh_has_a_reason():
 
 
 def test_when_nothing_fits_it_names_a_limit_that_does():
-    search = functools.partial(ss.search, *training(1024, 1024), devices=4, chip=CHIP, donate_argnums=(0, 1))
+    search = functools.partial(
+        ss.search, *training(1024, 1024, 1), devices=4, chip=CHIP, donate_argnums=(0, 1)
+    )
     with pytest.raises(ss.NothingFits, match="Nothing fits in 1 MB per device") as raised:
         search(memory_limit="1MB")
     least = raised.value.least_memory

@@ -24,6 +24,8 @@ from shardsim.planning.resharding.held import Held, fused
 from shardsim.rules.op import Type
 
 Key = TypeVar("Key")
+_PER_LATER_DIMENSION = 1e-4
+"""A tie goes to the leading dimensions, which are the ones that people split."""
 
 
 class Solution(NamedTuple):
@@ -99,12 +101,15 @@ class Model:
 
     def _price_values(self) -> list[np.ndarray]:
         """For each choice and option: the memory that its values fill, and their time in transit to it."""
-        leaders = (layouts for view, layouts in zip(self._views, self._layouts) if view.parent is None)
+        leaders = [layouts for view, layouts in zip(self._views, self._layouts) if view.parent is None]
         costs = [np.zeros((len(layouts), TERMS)) for layouts in leaders]
         for (view, kind), tally in self.census.values.items():
             sizes = np.array([_block_bytes(kind, layout) for layout in self._layouts[view]], float)
             costs[self._views[view].choice][:, BUSY] += sizes * tally.runs * self.prices.seconds_per_byte
             costs[self._views[view].choice][:, MEMORY] += np.outer(sizes, tally.live)
+        for terms, layouts in zip(costs, leaders):
+            depths = [sum(dim * len(axes) for dim, axes in enumerate(layout)) for layout in layouts]
+            terms[:, BUSY] *= 1 + _PER_LATER_DIMENSION * np.array(depths)
         return costs
 
     def _price_splits(self, kind: Kind) -> tuple[list[Split], list[Partition], np.ndarray]:

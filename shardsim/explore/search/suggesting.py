@@ -1,5 +1,6 @@
 """`suggest`: for a program that has its layouts, the few constraints that save the most traffic."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,14 +11,14 @@ from shardsim.explore.search.asking import limited_chip, meshes_to_try, traced_f
 from shardsim.explore.search.candidates import Score
 from shardsim.explore.search.constraints import Constraint, specs_by_site
 from shardsim.explore.search.contest import Contest
-from shardsim.explore.search.placing import Trials, corrections, place
+from shardsim.explore.search.placing import Trials, corrections, operand_constraints
 from shardsim.explore.search.task import Clock, Task, replaced_arguments
-from shardsim.layout.axes import is_prefix
 from shardsim.layout.mesh import MeshLike
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.like_xla import plan_like_xla
 from shardsim.planning.plan import FORMAT_VERSION, Plan
 from shardsim.planning.predict import predict
+from shardsim.planning.resharding.routes import route
 from shardsim.planning.step import format_bytes
 from shardsim.program import annotations
 from shardsim.program.constraining import constrained
@@ -27,7 +28,7 @@ from shardsim.shown import Shown
 _LEAST_SAVING = 0.01
 """Of the traffic at the start."""
 _TIME_MARGIN = 1.01
-_MOST_PER_GROUP, _MOST_RETRIED = 3, 24
+_MOST_PER_GROUP, _MOST_RETRIED = 2, 24
 
 
 class Suggestion(NamedTuple):
@@ -116,7 +117,7 @@ def suggest(
 
     start = before = Score.of(plan, task)
     suggestions, function = list[Suggestion](), fn
-    for constraint in _greedy(_pool(task, plan, trials, clock), plan, trials, clock):
+    for constraint in _greedy(_pool(task, plan, clock), plan, trials, clock):
         chosen = [*(suggestion.constraint for suggestion in suggestions), constraint]
         tried = constrained(program, specs_by_site(chosen), [None] * len(plan.results))
         confirmed = plan_like_xla(traced_for(tried, args, mesh), mesh, *given)
@@ -138,43 +139,49 @@ def _natural_results(plan: Plan) -> list[Tensor]:
     return [plan.tensor(replaced.get(value, value)) for value in plan.program.body.results]
 
 
-def _pool(task: Task, plan: Plan, trials: Trials, clock: Clock) -> list[Constraint]:
+def _pool(task: Task, plan: Plan, clock: Clock) -> list[Constraint]:
     """Constraints that lead from `plan` towards the fastest layouts, and towards those that send least."""
     contest = Contest(task, 1, clock)
     contest.run([plan.mesh], lambda done, total: None)
     pool: list[Constraint] = []
     for candidate in contest.fitting:
-        pool += [*place(candidate, trials, clock)[0], *corrections(candidate, plan, _MOST_PER_GROUP)]
+        pool += corrections(candidate, plan, _MOST_PER_GROUP) + operand_constraints(
+            candidate, candidate.rereads
+        )
     # On a tie the first wins, and a result in the forward pass is the easiest to write by hand.
     return sorted(dict.fromkeys(pool), key=lambda c: (c.direction == "backward", c.operand is not None))
 
 
 def _greedy(pool: list[Constraint], plan: Plan, trials: Trials, clock: Clock) -> Iterator[Constraint]:
     task, chosen = trials.task, list[Constraint]()
-    start = current = Score.of(plan, task)
-    # Leaving a result in some other layout would only move its traffic into the next step.
-    allowed = list(zip(plan.results, _natural_results(plan)))
-    while pool:
-        scores: dict[Constraint, Score] = {}
-        for constraint in pool:
-            if scores and clock.is_up():
-                break
-            tried = trials.plan([*chosen, constraint])
-            score = Score.of(tried, task)
-            is_harmless = score.seconds <= start.seconds * _TIME_MARGIN and score.peak <= task.chip.memory
-            scores[constraint] = (
-                score if is_harmless and all(map(_slices_to_one_of, tried.results, allowed)) else start
-            )
-        best = min(scores, key=lambda constraint: scores[constraint].traffic)
-        if current.traffic - scores[best].traffic <= _LEAST_SAVING * start.traffic:
+    start, natural = Score.of(plan, task), _natural_results(plan)
+
+    def traffic_with(constraint: Constraint) -> float:
+        tried = trials.plan([*chosen, constraint])
+        score = Score.of(tried, task)
+        if score.seconds > start.seconds * _TIME_MARGIN or score.peak > task.chip.memory:
+            return math.inf
+        # A result left in some other layout only moves traffic into the next step.
+        owed = (
+            min(_bytes_to(x, old), _bytes_to(x, own))
+            for x, old, own in zip(tried.results, plan.results, natural)
+        )
+        return score.traffic + sum(owed)
+
+    current: float = start.traffic
+    while traffic := {c: traffic_with(c) for index, c in enumerate(pool) if not (index and clock.is_up())}:
+        best, *others = sorted(traffic, key=traffic.__getitem__)
+        if current - traffic[best] <= _LEAST_SAVING * start.traffic:
             return
         yield best
-        chosen, current = [*chosen, best], scores[best]
-        pool = [
-            c for c in sorted(scores, key=lambda c: scores[c].traffic) if set(c.sites).isdisjoint(best.sites)
-        ]
-        pool = pool[:_MOST_RETRIED]
+        chosen.append(best)
+        current, pool = (
+            traffic[best],
+            [c for c in others if set(c.sites).isdisjoint(best.sites)][:_MOST_RETRIED],
+        )
 
 
-def _slices_to_one_of(result: Tensor, allowed: Sequence[Tensor]) -> bool:
-    return any(all(map(is_prefix, result.layout, other.layout)) for other in allowed)
+def _bytes_to(source: Tensor, target: Tensor) -> float:
+    assert source.mesh
+    hops = route(source.shape, source.layout, target.layout, source.mesh.spanning_axes)
+    return sum(send.bytes_sent(source.dtype.itemsize) for hop in hops for send in hop.sends())
