@@ -1,8 +1,10 @@
 """Whole programs against the compiler. `scripts/fuzz.py` does the same at length."""
 
 import corpus
+import jax
 import pytest
 import random_programs
+from jax.sharding import PartitionSpec as P
 
 import shardsim as ss
 
@@ -24,3 +26,20 @@ def test_generated_programs(seed):
     plan, report = checked(random_programs.generate(seed))
     assert report.values_match and report.layouts_match, report
     assert report.traffic_matches or plan.unknown, report
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "result"),
+    [
+        (P(None, "y", "x"), P(None, None, "x"), P(None, "y", "x")),  # halos too wide to split the kernel
+        (P(None, None, "x", "y"), P(None, None, "y"), P(None, "y", "x")),  # a halo inside each partial sum
+        (P(None, None, None, "y"), P(None, None, None, "x"), P(None, None, None, ("x", "y"))),
+    ],
+)
+def test_convolutions_whose_operands_disagree(image, kernel, result):
+    def convolve(x, w):
+        return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+    args = jax.ShapeDtypeStruct((4, 32, 32, 8), "f4"), jax.ShapeDtypeStruct((3, 3, 8, 8), "f4")
+    plan = ss.predict(convolve, *args, mesh={"x": 2, "y": 4}, in_specs=(image, kernel), out_specs=result)
+    assert (report := ss.check(plan)).ok, report

@@ -102,6 +102,13 @@ def test_a_mesh_that_a_shard_map_rejects_does_not_spoil_the_next():
     assert ss.predict(fn, array(16), mesh={"x": 4}).results[0].shape == (4,)
 
 
+def test_equal_functions_in_two_files_keep_their_own_lines():
+    for file in ("one.py", "other.py"):
+        total = eval(compile("lambda x: x.sum()", file, "eval"))
+        plan = ss.predict(total, array(8), mesh={"x": 2}, in_specs=P("x"))
+        assert plan.collectives[0].source == f"{file}:1"
+
+
 def normalised(x):
     return x / x.sum()
 

@@ -78,9 +78,9 @@ class Origin:
             in_library = None
             for code, offset in (frame for origin in self.chain() for frame in origin._frames()):
                 if not code.co_filename.startswith(_INSTALLED):
-                    self._source = _source_at(code, offset)
+                    self._source = _source_at(code.co_filename, code, offset)
                     return self._source
-                in_library = in_library or _source_at(code, offset)
+                in_library = in_library or _source_at(code.co_filename, code, offset)
             self._source = in_library or (self.caller.source if self.caller else Source())
         return self._source
 
@@ -102,6 +102,7 @@ class Origin:
 
 
 @functools.lru_cache(maxsize=4096)
-def _source_at(code: CodeType, offset: int) -> Source:
+def _source_at(file: str, code: CodeType, offset: int) -> Source:
+    """`file` is part of the key because equal code in two files compares equal."""
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
-    return Source(code.co_filename, line or code.co_firstlineno, code.co_name)
+    return Source(file, line or code.co_firstlineno, code.co_name)

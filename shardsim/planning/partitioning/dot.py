@@ -125,25 +125,23 @@ def solve(product: Product) -> Outcome:
                 or _group_on_batch(product, same_devices)
                 or _group_on_free(product, same_devices)
                 or _group_on_contracted(product, same_devices)
+                or _follow_result(product)
                 or _sum_into_replicas(product)
             )
             if outcome:
                 return outcome.delivered(wanted)
-    layout = (
-        replicated(len(wanted.shape)) if any(product.dims.spatial) and _is_stuck(product) else wanted.layout
-    )
+    # A convolution that no strategy suits runs whole.
+    layout = replicated(len(wanted.shape)) if product.dims.spatial else wanted.layout
     return product.computed_in(layout).delivered(wanted)
 
 
-def _is_stuck(product: Product) -> bool:
-    """A convolution that no strategy suits runs whole, unless its result needs one operand only."""
+def _follow_result(product: Product) -> Outcome | None:
+    """One kind of the result's dimensions uses every device, or all that whole operands need."""
     lhs, rhs, wanted = product.tensors
-    is_free_to_follow = not any(lhs.layout) and not any(rhs.layout)
-    groups = (product.dims.batch, *product.dims.free)
-    return not any(
-        product.pieces(OUT, dims) == (wanted.tiles if is_free_to_follow else product.devices)
-        for dims in groups
-    )
+    needed = product.devices if any(lhs.layout + rhs.layout) else wanted.tiles
+    if any(product.pieces(OUT, dims) == needed for dims in (product.dims.batch, *product.dims.free)):
+        return product.computed_in(wanted.layout)
+    return None
 
 
 def _across_all_devices(product: Product) -> Outcome | None:
