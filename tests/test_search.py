@@ -13,6 +13,7 @@ import shardsim as ss
 from shardsim.cost.chip_files import chip_of
 from shardsim.explore.search.answer import patterns_for
 from shardsim.explore.search.groups import groups_of
+from shardsim.program.constraining import Site, can_constrain, constrained
 
 GRID = {"x": 2, "y": 2}
 CHIP = "h100-sxm"
@@ -143,8 +144,6 @@ def test_xla_follows_the_plan_and_the_values_are_unchanged(network):
     fixed = [("up", P(*[None] * (network is scanned), "x", "y")), ("down", P())]
     options = {"in_specs": (fixed, None, P(None, "x")), "donate_argnums": (0, 1)}
     found = ss.search(step, *args, mesh=GRID, chip=NO_LATENCY, tolerance=0, **options)
-    assert found.constraints
-
     report = ss.check(found.plan)
     assert (report.values_match, report.layouts_match, report.traffic_matches) == (True, True, True), report
     values = values_for(args)
@@ -153,6 +152,18 @@ def test_xla_follows_the_plan_and_the_values_are_unchanged(network):
     jax.tree.map(lambda got, want: np.testing.assert_allclose(got, want, atol=1e-6), results, step(*values))
     for result, given in zip(jax.tree.leaves(results[:2]), found.plan.arguments.values()):
         assert result.sharding.is_equivalent_to(given.sharding(result.sharding.mesh), result.ndim)
+
+
+def test_constraints_reach_into_loops_and_rematerialised_blocks():
+    step, *args = training(64, 32, network=scanned)
+    program = ss.trace(step, *args, mesh=GRID)
+    every = (Site(index, operand) for index in range(len(program.nodes)) for operand in (0, None))
+    sites = [site for site in every if program.nodes[site.node].inputs and can_constrain(program, site)]
+    specs = {site: P("y") for site in sites if program.types[site.value(program)].shape}
+    plan = ss.predict(constrained(program, specs, [None] * 5), *args, mesh=GRID)
+    added = [step for step in plan.steps if step.op == "sharding_constraint"]
+    assert len(added) == len(specs)
+    assert {step.node.origin.is_backward for step in added if step.node.scope.trips == 2} == {False, True}
 
 
 def test_the_function_needs_no_mesh_context():
@@ -239,7 +250,7 @@ def test_each_other_mesh_has_a_reason():
 
 def test_when_nothing_fits_it_names_a_limit_that_does():
     search = functools.partial(
-        ss.search, *training(1024, 1024, 1), devices=4, chip=CHIP, donate_argnums=(0, 1)
+        ss.search, *training(2**16, 256, 1), devices=4, chip=CHIP, donate_argnums=(0, 1)
     )
     with pytest.raises(ss.NothingFits, match="Nothing fits in 1 MB per device") as raised:
         search(memory_limit="1MB")

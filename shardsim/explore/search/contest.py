@@ -19,8 +19,9 @@ _MODEL_ERROR = 0.02
 _ATTEMPTS_TO_FIT = 6
 _SHARES_OF_TRAFFIC_HELD = (4, 0.1, 0)
 """The model misses most buffers of collectives, so the least memory is sought with traffic standing in."""
-_LONGEST_SOLVE = 20.0
+_OUT_OF_TIME = "the time limit came first"
 _WORTH_A_LOOK, _LEAN_GAP = 0.02, 0.01
+"""For less traffic: the least gain that is worth branching for, and how near the best is near enough."""
 
 
 class Contest:
@@ -40,8 +41,8 @@ class Contest:
         models = []
         for done, mesh in enumerate(meshes):
             report(done, 2 * len(meshes))
-            if self.fitting and self.clock.is_up():
-                self.failures[mesh] = "the time limit came first"
+            if self._must_stop():
+                self.failures[mesh] = _OUT_OF_TIME
                 continue
             if reason := self.task.unevenness(mesh):
                 self.failures[mesh] = reason
@@ -51,7 +52,7 @@ class Contest:
                 models.append((model, fastest))
         for done, (model, fastest) in enumerate(models, 2 * len(meshes) - len(models)):
             report(done, 2 * len(meshes))
-            if self.tolerance and not self.clock.is_up():
+            if self.tolerance and not self._must_stop():
                 self._leanest(model, fastest)
 
     def _fastest(self, model: Model) -> Candidate | None:
@@ -65,9 +66,8 @@ class Contest:
             if not self.fitting and (found := self._judge(model, self._solve(model, goal))):
                 self.frugal.append(found)
         if len(self.fitting) == known:
-            self.failures[model.mesh] = (
-                "no layout both fits and comes near the best" if known else "no layout fits"
-            )
+            reason = "no layout both fits and comes near the best" if known else "no layout fits"
+            self.failures[model.mesh] = _OUT_OF_TIME if self._must_stop() else reason
         return min(self.fitting[known:], key=lambda candidate: candidate.score.seconds, default=None)
 
     def _leanest(self, model: Model, fastest: Candidate) -> None:
@@ -103,9 +103,13 @@ class Contest:
         return None
 
     def _solve(self, model: Model, goal: Goal) -> Solution | None:
-        if self.fitting and self.clock.is_up():
+        if self._must_stop():
             return None
-        return model.solve(goal, min(_LONGEST_SOLVE, self.clock.left if self.fitting else math.inf))
+        return model.solve(goal, self.clock.left if self.fitting or self.frugal else math.inf)
+
+    def _must_stop(self) -> bool:
+        """Not before there is something to report."""
+        return bool(self.fitting or self.frugal) and self.clock.is_up()
 
     def _judge(self, model: Model, solution: Solution | None) -> Candidate | None:
         if solution is None:

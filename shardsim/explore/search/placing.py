@@ -30,6 +30,7 @@ class Trials:
         self, task: Task, mesh: Mesh, in_pins: Sequence[Pin | None], out_pins: Sequence[Pin | None]
     ) -> None:
         self.task, self.mesh, self.in_pins, self.out_pins = task, mesh, in_pins, out_pins
+        self._scores: dict[frozenset[Constraint], Score] = {}
         self._rereading = functools.lru_cache(maxsize=4)(self._with_operands)
 
     def plan(self, constraints: Sequence[Constraint]) -> Plan:
@@ -45,7 +46,9 @@ class Trials:
         return plan_like_xla(program, self.mesh, self.in_pins, self.out_pins)
 
     def score(self, constraints: Sequence[Constraint]) -> Score:
-        return Score.of(self.plan(constraints), self.task)
+        if (key := frozenset(constraints)) not in self._scores:
+            self._scores[key] = Score.of(self.plan(constraints), self.task)
+        return self._scores[key]
 
     def _with_operands(self, constraints: tuple[Constraint, ...]) -> Program:
         pins = {site: Pin(c.tensor.layout) for c in constraints for site in c.sites}
@@ -77,16 +80,15 @@ def place(candidate: Candidate, trials: Trials, clock: Clock) -> tuple[list[Cons
     while True:
         plan = trials.plan(on_operands + on_results)
         score = Score.of(plan, task)
-        if _is_as_good(score, candidate.score, task) or not (more := corrections(candidate, plan)):
-            break
+        more = [] if _is_as_good(score, candidate.score, task) else corrections(candidate, plan)
         if set(more) <= set(on_results):
             break
-        on_results += [constraint for constraint in more if constraint not in on_results]
+        on_results = list(dict.fromkeys(on_results + more))
     if len(task.program.nodes) > _MOST_NODES_TO_REBUILD:
         constraints = on_operands + fewest(
             on_results, lambda some: trials.score([*on_operands, *some]), score
         )
-    else:
+    else:  # twice, since dropping one can free another
         constraints = fewest(fewest(on_results + on_operands, trials.score, score), trials.score, score)
     constraints.sort(key=lambda constraint: constraint.sites[0].node)
     return constraints, trials.score(constraints)

@@ -139,9 +139,10 @@ def _smallest(contest: Contest, trace_on: Callable[[Mesh], Program]) -> Found:
     found = _confirmed(_place(smallest, contest.clock), contest, trace_on)
     if found.estimate.fits:
         return found
-    least = found.estimate.peak_memory
+    least, so_far = found.estimate.peak_memory, "" if found.is_complete else ", of those tried in the time,"
     raise NothingFits(
-        f"Nothing fits in {format_bytes(contest.task.chip.memory)} per device. The least that would is "
+        f"Nothing fits in {format_bytes(contest.task.chip.memory)} per device. The least{so_far} "
+        "that would is "
         f"{format_bytes(least)} ({least:,} bytes), on mesh {smallest.mesh}. Raise the memory limit, use more "
         "devices, donate arguments, or rematerialise activations.",
         least,

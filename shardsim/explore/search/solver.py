@@ -10,6 +10,8 @@ from scipy import optimize, sparse
 
 _MOST_COLUMNS_TO_PROVE = 1000
 """Larger problems branch only among the options that the linear relaxation uses."""
+_MOST_NODES = 500
+"""Of the branching tree. Unlike a limit on time, this gives the same answer on every machine."""
 _NEARLY_ZERO = 1e-6
 _SCALE = 100
 """Each sum is scaled to about this, since the solver's tolerances are absolute."""
@@ -109,7 +111,7 @@ class Problem:
             ],
             integrality=np.append(is_whole[usable], False),
             bounds=(0, np.append(np.ones(usable.sum()), np.inf)),
-            options={"mip_rel_gap": goal.gap, "time_limit": seconds},
+            options={"mip_rel_gap": goal.gap, "time_limit": seconds, "node_limit": _MOST_NODES},
         )
         if found.x is None:
             return None
