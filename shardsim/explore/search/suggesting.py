@@ -11,6 +11,7 @@ from shardsim.explore.search.asking import limited_chip, meshes_to_try, traced_f
 from shardsim.explore.search.candidates import Score
 from shardsim.explore.search.constraints import Constraint, specs_by_site
 from shardsim.explore.search.contest import Contest
+from shardsim.explore.search.garbage import collecting_rarely
 from shardsim.explore.search.placing import Trials, corrections, operand_constraints
 from shardsim.explore.search.task import Clock, Task, replaced_arguments
 from shardsim.layout.mesh import MeshLike
@@ -83,6 +84,7 @@ class Suggestions(Sequence[Suggestion], Shown):
         return "\n".join([f"<{len(self)} suggestions take the traffic from {change}>", *map(str, self)])
 
 
+@collecting_rarely()
 def suggest(
     fn: Callable[..., Any],
     *args: Any,

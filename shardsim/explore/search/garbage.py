@@ -1,0 +1,18 @@
+"""Keeps Python's cycle collector from walking the same large graphs again and again."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+_NEW_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """At the usual pace, collections take a fifth of a large search, and free almost nothing."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and _NEW_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
