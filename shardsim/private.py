@@ -3,16 +3,17 @@
 import gc
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax._src import config
+from jax._src.interpreters import mlir
 from jax._src.sharding import IndivisibleError
 from jaxlib import xla_client
 
-__all__ = ["IndivisibleError", "make_shard_maps_forget", "new_cpu_devices", "nothing_cached"]
+__all__ = ["IndivisibleError", "definition_of", "make_shard_maps_forget", "new_cpu_devices", "nothing_cached"]
 
 
 def new_cpu_devices(count: int) -> Sequence[Any]:
@@ -23,6 +24,15 @@ def new_cpu_devices(count: int) -> Sequence[Any]:
 def nothing_cached() -> AbstractContextManager[Any]:
     """Keeps this thread's compiles out of the user's persistent cache."""
     return config.persistent_cache_min_compile_time_secs(math.inf)
+
+
+def definition_of(primitive: Any) -> Callable[..., Any] | None:
+    """The JAX function that a primitive stands for on every platform, if it was registered as one."""
+    rule = getattr(mlir._lowerings.get(primitive), "rule", None)
+    is_special = any(primitive in rules for rules in mlir._platform_specific_lowerings.values())
+    if is_special or getattr(rule, "__code__", None) is not mlir.lower_fun(abs).__code__:
+        return None
+    return inspect.getclosurevars(rule).nonlocals["fun"]  # type: ignore[arg-type]
 
 
 def make_shard_maps_forget(mesh: jax.sharding.AbstractMesh) -> None:

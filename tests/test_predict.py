@@ -11,6 +11,8 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from random_programs import array
@@ -107,6 +109,18 @@ def test_equal_functions_in_two_files_keep_their_own_lines():
         total = eval(compile("lambda x: x.sum()", file, "eval"))
         plan = ss.predict(total, array(8), mesh={"x": 2}, in_specs=P("x"))
         assert plan.collectives[0].source == f"{file}:1"
+
+
+def test_a_librarys_primitive_that_is_written_in_jax_is_looked_into():
+    total = Primitive("library_total")
+    total.def_abstract_eval(lambda x, axis: x.update(shape=x.shape[1:]))
+    mlir.register_lowering(total, mlir.lower_fun(jnp.sum, multiple_results=False))
+    plan = ss.predict(
+        lambda x: total.bind(x, axis=0), array(8, 8), mesh={"x": 2, "y": 2}, in_specs=P("x", "y")
+    )
+    assert not plan.unknown and plan.out_specs == P("y")
+    assert [(c.kind, c.axes) for c in plan.collectives] == [("all-reduce", ("x",))]
+    assert ss.check(plan).ok
 
 
 def normalised(x):

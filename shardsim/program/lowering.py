@@ -12,13 +12,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardsim.layout.axes import Shape
 from shardsim.layout.tensor import read_layout
+from shardsim.private import definition_of
 from shardsim.program.builder import Builder, Operand
 from shardsim.program.expansions import expansion_of
 from shardsim.program.graph import Constant, Pin
 from shardsim.program.source import Origin
 from shardsim.rules.elementwise import ELEMENTWISE
 from shardsim.rules.op import Type
-from shardsim.rules.registry import Function
+from shardsim.rules.registry import Function, has_rule
 
 Operands = Sequence[Operand]
 Lowerer = Callable[["Lowering", Any, Operands], Operands]
@@ -136,6 +137,12 @@ def plain(low: Lowering, equation: Any, operands: Operands, **extra: Any) -> Ope
     name = equation.primitive.name
     if expansion := expansion_of(name, equation.params):
         return low.expand(expansion, operands, **equation.params)
+    if not has_rule(name) and (definition := definition_of(equation.primitive)):
+        # Libraries compare their parameters with these types, so they are traced exactly as they were.
+        with equation.ctx.manager:
+            body = jax.make_jaxpr(lambda *arrays: definition(*arrays, **equation.params))
+            jaxpr = body(*(atom.aval for atom in equation.invars))
+        return low.inline(jaxpr, operands, is_ours=True)
     params = equation.params | extra if extra else equation.params
     op = low.op(name, operands, [type_of(var) for var in equation.outvars], params, equation.primitive)
     if not equation.effects or op.family.name == "COLLECTIVE":

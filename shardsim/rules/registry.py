@@ -55,6 +55,10 @@ def register_rule(primitive: Any, rule: str | Callable[[Op], str | Rule]) -> Non
     _USERS[getattr(primitive, "name", primitive)] = rule
 
 
+def has_rule(name: str) -> bool:
+    return name in _BUILT_IN or name in _USERS
+
+
 def describe(op: Op) -> Op:
     """Fills in a primitive's rule, family and kernel."""
     op.kernel = _KERNELS.get(op.name, _bind)
