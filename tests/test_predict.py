@@ -123,6 +123,17 @@ def test_a_librarys_primitive_that_is_written_in_jax_is_looked_into():
     assert ss.check(plan).ok
 
 
+def test_reshapes_that_undo_each_other_cost_nothing_unless_a_call_parts_them():
+    def plan_with(flatten):
+        return ss.predict(
+            lambda x: flatten(x).reshape(8, 12) * 2, array(8, 12), mesh={"x": 2, "y": 2}, in_specs=P("x", "y")
+        )
+
+    merged, parted = plan_with(lambda x: x.reshape(96)), plan_with(jax.jit(lambda x: x.reshape(96)))
+    assert not merged.collectives and parted.collectives
+    assert all(report.ok and report.traffic_matches for report in map(ss.check, (merged, parted)))
+
+
 def normalised(x):
     return x / x.sum()
 

@@ -81,6 +81,12 @@ class Lowering(Builder):
         return self.apply(self.op(primitive.name, [operand], [result], params, primitive), [operand])[0]
 
     def reshape(self, operand: Operand, shape: Shape) -> Operand:
+        """StableHLO merges consecutive reshapes, unless a call or a typed layout stands between them."""
+        earlier = (
+            self.producers.get(operand) if isinstance(operand, int) and operand not in self.pins else None
+        )
+        if earlier and earlier.op.name == "reshape" and earlier.origin.caller is self.origin.caller:
+            operand = earlier.inputs[0]
         return operand if self.type_of(operand).shape == shape else self.unary(lax.reshape_p, operand, shape)
 
     def broadcast(self, operand: Operand, shape: Shape, dims: Sequence[int]) -> Operand:
@@ -194,6 +200,13 @@ def _reshape(low: Lowering, equation: Any, operands: Operands) -> Operands:
     if equation.primitive is lax.reshape_p and (order := equation.params["dimensions"]):
         (operand,) = low.expand(lax.transpose, operands, permutation=order)
     return [low.reshape(operand, equation.outvars[0].aval.shape)]
+
+
+@lowers("pad")
+def _pad(low: Lowering, equation: Any, operands: Operands) -> Operands:
+    return (
+        plain(low, equation, operands) if any(map(any, equation.params["padding_config"])) else operands[:1]
+    )
 
 
 @lowers("sharding_constraint")

@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import Any
 
+from jax import lax
+
 from shardsim.rules.op import Block, Family, Op
 from shardsim.rules.registry import kernel_for, rule_for
 from shardsim.rules.rule import Rule, make_rule
@@ -37,6 +39,28 @@ def collective(op: Op) -> Rule | None:
     moved = [op.params[name] for name in names if name in op.params]
     dims = range(len(op.shapes[0]))
     return make_rule([dims], [dims], op.shapes, whole=moved, blocked=moved)
+
+
+# The executor tracks no variance between devices, so collectives that insist on it run as the plain ones.
+@kernel_for("psum_invariant", "unreduced_psum")
+def _psum(block: Block, operand: Any) -> Any:
+    return lax.psum(operand, block.op.params["axes"])
+
+
+@kernel_for("all_gather_invariant", "all_gather_reduced")
+def _all_gather(block: Block, operand: Any) -> Any:
+    params = block.op.params
+    return lax.all_gather(
+        operand, params["axis_name"], axis=params["all_gather_dimension"], tiled=params["tiled"]
+    )
+
+
+@kernel_for("unreduced_reduce_scatter")
+def _reduce_scatter(block: Block, operand: Any) -> Any:
+    params = block.op.params
+    return lax.psum_scatter(
+        operand, params["axis_name"], scatter_dimension=params["scatter_dimension"], tiled=params["tiled"]
+    )
 
 
 @rule_for("shard_map_in", "shard_map_out", family=Family.BY_RULE)

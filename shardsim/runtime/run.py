@@ -18,6 +18,7 @@ from shardsim.planning.infer import OpStep
 from shardsim.planning.plan import Plan, PlanStep
 from shardsim.planning.resharding.routes import route
 from shardsim.planning.step import Step
+from shardsim.private import nothing_cached
 from shardsim.program.tracing import is_array
 from shardsim.runtime import arrays
 from shardsim.runtime.devices import Placement, devices_for, on_mesh
@@ -49,7 +50,7 @@ class Runner:
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
-        with jax.enable_x64(self.x64), on_mesh(self.placement.mesh):
+        with jax.enable_x64(self.x64), on_mesh(self.placement.mesh), nothing_cached():
             yield
 
     def checked(self, values: Sequence[Any]) -> list[Any]:

@@ -23,6 +23,7 @@ from shardsim.verify.report import Difference, Report, Side
 from shardsim.verify.steps import compare_layouts
 
 _LAST_TAG = rf'op_name="[^"]*{rewriting.TAG}(\d+)'
+_NOT_RESULTS = ("constant", "iota", "parameter", "get-tuple-element")
 
 
 class XlaProgram:
@@ -138,7 +139,7 @@ def _parted_layouts(plan: Plan, tags: Sequence[int | None], module: Module) -> t
     known: dict[tuple[str, int], Layout | None] = {}
     for instruction in (each for computation in module.computations.values() for each in computation):
         named, is_single = instruction.find(_LAST_TAG), not instruction.type.startswith("(")
-        if named and is_single and instruction.opcode not in ("constant", "parameter", "get-tuple-element"):
+        if named and is_single and instruction.opcode not in _NOT_RESULTS:
             sharding = instruction.find(r"sharding=\{(.*?)(?:, metadata=|, frontend|$)") or "replicated"
             shape = instruction.arrays[0].shape
             if (sharding, len(shape)) not in known:
