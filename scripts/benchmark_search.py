@@ -1,7 +1,7 @@
 """Holds searched shardings against hand-written ones, as XLA compiles both, and times a search.
 
-python scripts/benchmark_search.py                      # both parts
-python scripts/benchmark_search.py recipes speed
+python scripts/benchmark_search.py                      # every part
+python scripts/benchmark_search.py recipes suggestions speed
 python scripts/benchmark_search.py FILE.py:NAME,NAME    # your own recipes for one program
 
 Each search gets the memory of the hungriest recipe, and is compared with the one that sends least.
@@ -67,11 +67,11 @@ def convnet(batch: int, side: int, images: P, filters: P) -> Target:
 
 def families() -> Iterator[tuple[str, list[Target]]]:
     for batch, sequence in [(8, 512), (32, 2048), (256, 512)]:
-        recipes = [transformer(DENSE, batch, sequence, fsdp=8 // ways, tensor=ways) for ways in (1, 2, 4)]
-        yield f"decoder, {batch} x {sequence} tokens", recipes
+        meshes = [transformer(DENSE, batch, sequence, fsdp=8 // ways, tensor=ways) for ways in (1, 2, 4)]
+        yield f"decoder, {batch} x {sequence} tokens", meshes
     for batch in (8, 64):
-        recipes = [transformer(SPARSE, batch, 512, fsdp=8 // ways, expert=ways) for ways in (1, 4, 8)]
-        yield f"experts, {batch} x 512 tokens", recipes
+        meshes = [transformer(SPARSE, batch, 512, fsdp=8 // ways, expert=ways) for ways in (1, 4, 8)]
+        yield f"experts, {batch} x 512 tokens", meshes
     layouts = [(P(("data", "model")), P()), (P("data", None, "model"), P()), (P("data"), P("model"))]
     for batch, side in [(16, 128), (256, 56)]:
         yield f"convnet, {batch} images of {side} x {side}", [convnet(batch, side, *pair) for pair in layouts]
@@ -120,15 +120,25 @@ def compare(name: str, recipes: Sequence[Target]) -> None:
     )
 
 
+def unconstrained(target: Target) -> Target:
+    """As if its constraints had never been written."""
+    patch = mock.patch("jax.lax.with_sharding_constraint", lambda x, _: x)
+    return target._replace(fn=patch(lambda *args: target.fn(*args)))
+
+
+def suggestions() -> None:
+    small = DENSE.replace(layers=2, width=1024, head_dim=64, hidden=4096, vocab=8192)
+    by_hand = transformer(small, 16, 256, fsdp=2, tensor=4)
+    bare = unconstrained(transformer(small, 16, 256, fsdp=2, tensor=4))  # JAX would reuse the other's traces
+    found = ss.suggest(bare.fn, *bare.args, chip=CHIP, **dict(zip(Target._fields[2:], bare[2:])))
+    sent = [format_bytes(measured(plan)[0]) for plan in (plan_of(bare), plan_of(by_hand), found.plan)]
+    print(f"no constraints: {sent[0]}; the model's own: {sent[1]}; {len(found)} suggested: {sent[2]}")
+
+
 def speed() -> None:
-    recipe = transformer(LARGE, 64, 2048, fsdp=16, tensor=4)
-
-    @mock.patch("jax.lax.with_sharding_constraint", lambda x, _: x)
-    def unannotated(*args: Any) -> Any:
-        return recipe.fn(*args)
-
+    recipe = unconstrained(transformer(LARGE, 64, 2048, fsdp=16, tensor=4))
     start = time.process_time()
-    found = ss.search(unannotated, *recipe.args, devices=64, chip=CHIP, donate_argnums=(0, 1))
+    found = ss.search(recipe.fn, *recipe.args, devices=64, chip=CHIP, donate_argnums=(0, 1))
     searching = time.process_time() - start
     _, compiling = compiled(found.plan)
     print(
@@ -137,13 +147,16 @@ def speed() -> None:
     )
 
 
+def recipes() -> None:
+    for family in families():
+        compare(*family)
+
+
 def main(parts: Sequence[str]) -> None:
-    for part in parts or ("recipes", "speed"):
-        if part == "recipes":
-            for family in families():
-                compare(*family)
-        elif part == "speed":
-            speed()
+    own = {part.__name__: part for part in (recipes, suggestions, speed)}
+    for part in parts or own:
+        if part in own:
+            own[part]()
         else:
             file, _, names = part.rpartition(":")
             compare(names, [load_target(f"{file}:{name}") for name in names.split(",")])
