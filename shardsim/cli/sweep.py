@@ -1,7 +1,6 @@
 """Rank every mesh shape of some devices by step time, among those that fit."""
 
 import argparse
-import gc
 from collections.abc import Sequence
 
 from shardsim.cli import targets
@@ -19,7 +18,6 @@ EXAMPLES = f"""\
 A sweep builds the program once, with axes of size 1. The exit status is 1 if no mesh works.
 """
 # Every plan is kept, so at Python's own pace a fifth of the time goes to collections that free nothing.
-_NEW_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +49,6 @@ def run(args: argparse.Namespace) -> int:
     chip = chip_of(args.chip)
     chip = chip if args.slice_size is None else chip.replace(domain=args.slice_size)
     axes = args.axes.replace(",", " ").split() if args.axes else None
-    gc.set_threshold(_NEW_OBJECTS_BETWEEN_COLLECTIONS)
     with program_of(args, axes) as target, progress("Sweeping"):
         found = sweep(
             target.fn,

@@ -24,7 +24,7 @@ from shardsim.program.source import Source
 from shardsim.rules.op import Family
 from shardsim.shown import Shown
 
-_UNCOUNTED = (Family.BY_RULE, Family.REPLICATED, Family.SORT)
+_UNCOUNTED = (Family.BY_RULE, Family.FFT, Family.REPLICATED, Family.SORT)
 
 
 class Estimate(Shown):

@@ -13,6 +13,7 @@ from shardsim.cost.topology import prime_factors
 from shardsim.cost.units import read_quantity
 from shardsim.errors import ShardsimError
 from shardsim.explore.rows import Rejected, Row, Sweep
+from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import Mesh, mesh_shapes
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.predict import predict
@@ -24,6 +25,7 @@ from shardsim.program.tracing import for_mesh, trace
 MOST_DEVICES, MOST_MESHES = 2**24, 5_000
 
 
+@collecting_rarely()
 def sweep(
     fn: Callable[..., Any] | Program,
     *args: Any,

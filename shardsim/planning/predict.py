@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardsim.errors import ShardsimError, unknown
+from shardsim.garbage import collecting_rarely
 from shardsim.layout.axes import effective
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.layout.tensor import Tensor
@@ -21,6 +22,7 @@ from shardsim.program.tracing import for_mesh, on_own_devices, trace
 POLICIES = ("strict", "xla")
 
 
+@collecting_rarely()
 def predict(
     fn: Callable[..., Any] | Program | Graph,
     *args: Any,

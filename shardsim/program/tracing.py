@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from shardsim.errors import ShardingError, ShardsimError
+from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.private import make_shard_maps_forget
 from shardsim.program import calls, concatenation, control  # noqa: F401  (they register their lowerings)
@@ -20,6 +21,7 @@ from shardsim.program.lowering import Lowering, pin_of_sharding, type_of
 from shardsim.program.source import Origin, Source
 
 
+@collecting_rarely()
 def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
     """Traces `fn(*args)` once, for `predict` to lay out on any mesh with the same axis names.
 

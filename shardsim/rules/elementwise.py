@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from shardsim.rules.op import Block, Family, Op
-from shardsim.rules.registry import JAX_VERSION, kernel_for, rule_for
+from shardsim.rules.registry import kernel_for, rule_for
 from shardsim.rules.rule import Rule, make_rule
 
 ELEMENTWISE = """
@@ -58,12 +58,10 @@ def matrix_function(op: Op) -> Rule:
     return batched(op, len(op.shapes[0]) - _LINEAR_ALGEBRA[op.name])
 
 
-@rule_for("fft", family=Family.BY_RULE)
+@rule_for("fft", family=Family.FFT)
 def fft(op: Op) -> Rule:
     operand, result = op.shapes
     dims = range(len(operand))
-    if JAX_VERSION < (0, 11):
-        op.family = Family.REPLICATED
     resized = [dim for dim in dims if operand[dim] != result[dim]]
     return make_rule([dims], [dims], op.shapes, whole=dims[-len(op.params["fft_lengths"]) :], blocked=resized)
 

@@ -27,6 +27,7 @@ class Family(enum.Enum):
     TRANSPOSE = enum.auto()
     RESHAPE = enum.auto()
     CONCATENATE = enum.auto()
+    FFT = enum.auto()
     SORT = enum.auto()
     REDUCE = enum.auto()
     ARG_REDUCE = enum.auto()

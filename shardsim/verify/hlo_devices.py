@@ -10,7 +10,7 @@ from shardsim.layout.mesh import Mesh
 from shardsim.verify.hlo import HloError, integers
 
 _IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
-_MESH = r"mesh\[(.*?)\](?:,? ?device_ids=\((.*?\)?)\))?"
+_MESH = r"mesh\[([^]]*)\](?:,? ?device_ids=\((.*?\)?)\))?"
 
 
 def read_sharding(text: str, rank: int, mesh: Mesh) -> Layout | None:

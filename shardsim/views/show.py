@@ -1,9 +1,6 @@
 """`show` and `save`: any result as HTML in a notebook, as text in a terminal, or as a file."""
 
-import contextlib
-import gc
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +14,7 @@ from shardsim.explore.diff import Diff
 from shardsim.explore.rows import Row, Sweep
 from shardsim.explore.search import Found, Suggestions
 from shardsim.files import write_whole
+from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.plan import Plan
@@ -31,18 +29,6 @@ from shardsim.views.sections import Section, picture_of, section_of, text_sectio
 from shardsim.views.subjects import Findings, Survey, subjects_of
 
 _MOST_DRAWN_IN_NOTEBOOK, _MOST_DRAWN_ON_PAGE = 3, 8
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Drawing makes many small objects and few cycles. One full collection of a large trace costs 0.25 s."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def show(
@@ -86,7 +72,7 @@ def svg_of(obj: Any, *, mesh: MeshLike | None = None) -> str:
     return markup.svg_of(picture).file
 
 
-@_without_collecting()
+@collecting_rarely()
 def html_of(obj: Any, *, mesh: MeshLike | None = None, chip: ChipLike | None = None) -> str | None:
     """A fragment for a notebook, or None where there is nothing to draw, as for a tensor with no mesh."""
     sections = [_section(subject, chip, _MOST_DRAWN_IN_NOTEBOOK) for subject in subjects_of(obj, mesh)]
@@ -95,7 +81,7 @@ def html_of(obj: Any, *, mesh: MeshLike | None = None, chip: ChipLike | None = N
     return str(markup.render("fragment.html", sections=sections, is_page=False))
 
 
-@_without_collecting()
+@collecting_rarely()
 def page_of(obj: Any, *, mesh: MeshLike | None = None, chip: ChipLike | None = None) -> str:
     """One self-contained page, of one result or a list. A sweep or a search brings its best plan."""
     subjects, sections = subjects_of(obj, mesh), []

@@ -71,7 +71,7 @@ def _from_gather(plan: Plan, transfer: Transfer) -> _Trouble | None:
     if not transfer.is_before:
         return None
     value = node.inputs[position]
-    if op.family in (Family.REPLICATED, Family.BY_RULE) and not is_heavy(op):
+    if op.family in (Family.REPLICATED, Family.BY_RULE, Family.FFT) and not is_heavy(op):
         kind = "avoidable-gather" if value in computed_values(plan.program) else "replicated-input"
         fix = "split only dimensions that the op treats one by one, and call it inside shard_map"
         return _Trouble(kind, f"{op.name} gathers {old} into {new}, and devices repeat the work", fix)

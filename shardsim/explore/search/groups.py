@@ -18,7 +18,7 @@ from shardsim.rules.rule import Rule
 
 _ALIKE = (Family.ELEMENTWISE, Family.HANDOVER, Family.CONSTRAINT)
 _SHRINKING = (Family.REDUCE, Family.ARG_REDUCE, Family.BROADCAST)
-_JUNCTIONS = (Family.GATHER, Family.SCATTER, Family.BY_RULE, Family.REPLICATED)
+_JUNCTIONS = (Family.GATHER, Family.SCATTER, Family.BY_RULE, Family.FFT, Family.REPLICATED)
 _DIVISIBLE = 2**60
 _MOST_UNTIED = 16
 """With no more groups than this, each gets a choice of its own."""

@@ -12,10 +12,10 @@ from shardsim.explore.search.asking import limited_chip, meshes_to_try, shaped_l
 from shardsim.explore.search.candidates import Candidate, Score, ranked
 from shardsim.explore.search.constraints import Constraint, short_spec, specs_by_site
 from shardsim.explore.search.contest import Contest
-from shardsim.explore.search.garbage import collecting_rarely
 from shardsim.explore.search.placing import Trials, place
 from shardsim.explore.search.runners_up import runners_up
 from shardsim.explore.search.task import Clock, Task
+from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.planning.predict import predict
 from shardsim.planning.step import format_bytes

@@ -11,9 +11,9 @@ from shardsim.explore.search.asking import limited_chip, meshes_to_try, traced_f
 from shardsim.explore.search.candidates import Score
 from shardsim.explore.search.constraints import Constraint, specs_by_site
 from shardsim.explore.search.contest import Contest
-from shardsim.explore.search.garbage import collecting_rarely
 from shardsim.explore.search.placing import Trials, corrections, operand_constraints
 from shardsim.explore.search.task import Clock, Task, replaced_arguments
+from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import MeshLike
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.like_xla import plan_like_xla

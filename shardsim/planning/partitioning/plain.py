@@ -10,6 +10,7 @@ from shardsim.planning.resharding.held import Held
 from shardsim.planning.resharding.hops import Contest, Reshape, Send, Written
 from shardsim.rules.manual import COLLECTIVES
 from shardsim.rules.op import Family, Op
+from shardsim.rules.registry import JAX_VERSION
 from shardsim.rules.rule import Rule
 
 
@@ -33,6 +34,13 @@ def by_rule(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partiti
             if factor not in chosen:
                 chosen[factor] = () if factor in rule.whole else up_to(axes, joined(*chosen.values()))
     return with_factors(rule, _expressible(rule, chosen), operands, wanted)
+
+
+@handles(Family.FFT)
+def _fft(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    """Newer XLA keeps a batch split, but gives that up too if the result's transformed dimensions are."""
+    is_batched = JAX_VERSION >= (0, 11) and not any(wanted[0].layout[-len(op.params["fft_lengths"]) :])
+    return (by_rule if is_batched else on_every_device)(op, operands, wanted)
 
 
 def _expressible(rule: Rule, chosen: dict[int, Axes]) -> dict[int, Axes]:

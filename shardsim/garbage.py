@@ -9,7 +9,7 @@ _NEW_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 @contextlib.contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """At the usual pace, collections take a fifth of a large search, and free almost nothing."""
+    """At the usual pace, collections take a fifth of a large prediction, and free almost nothing."""
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] and _NEW_OBJECTS_BETWEEN_COLLECTIONS)
     try:
