@@ -15,4 +15,5 @@ def collecting_rarely() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.set_threshold(*usual)
+        if usual[0] != _NEW_OBJECTS_BETWEEN_COLLECTIONS:  # else another thread, or a caller, restores it
+            gc.set_threshold(*usual)
