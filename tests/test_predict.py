@@ -134,6 +134,19 @@ def test_reshapes_that_undo_each_other_cost_nothing_unless_a_call_parts_them():
     assert all(report.ok and report.traffic_matches for report in map(ss.check, (merged, parted)))
 
 
+def test_a_traced_program_answers_each_mesh_as_a_fresh_one_does():
+    def heads(x, w):
+        return jnp.tanh((x @ w).reshape(8, 4, 6)).sum(1)
+
+    args, specs = (array(8, 12), array(12, 24)), (P("x"), P(None, "y"))
+    program = ss.trace(heads, *args, mesh={"x": 2, "y": 2})
+    for x, y in [(2, 2), (4, 2), (2, 8), (1, 4), (2, 3), (8, 4), (2, 12), (4, 8), (2, 2)]:
+        reused = ss.predict(program, mesh={"x": x, "y": y}, in_specs=specs)
+        fresh = ss.predict(heads, *args, mesh={"x": x, "y": y}, in_specs=specs)
+        assert list(map(str, reused.steps)) == list(map(str, fresh.steps))
+        assert reused.why(0) == fresh.why(0)
+
+
 def normalised(x):
     return x / x.sum()
 

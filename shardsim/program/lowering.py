@@ -1,5 +1,6 @@
 """Turns a jaxpr's equations into nodes, spelling out what JAX's own lowering spells out."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -115,6 +116,7 @@ def type_of(atom: Any) -> Type:
     return Type(aval.shape, aval.dtype) if hasattr(aval, "dtype") else Type((), _TOKEN)
 
 
+@functools.lru_cache(maxsize=1024)
 def pin_of(spec: PartitionSpec, shape: Shape) -> Pin:
     entries = spec.partitions
     unconstrained = frozenset(

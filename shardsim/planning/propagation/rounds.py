@@ -1,7 +1,9 @@
 """Runs propagation over a whole program, in Shardy's order, which decides every conflict."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardsim.errors import ShardingError
 from shardsim.layout.axes import Layout, effective, replicated
@@ -13,6 +15,9 @@ from shardsim.program.graph import Pin, Program, Value
 
 Change = tuple[int, Value, int]
 """A link, the slot that it changed, and that slot's new state."""
+Asked = tuple[int, tuple[int, ...], list[tuple[int, int]]]
+"""A question, the states that it was asked about, and its answer."""
+_MOST_RECORDINGS = 4
 
 
 @dataclass(eq=False)
@@ -34,17 +39,39 @@ def propagate(program: Program, mesh: Mesh, given: Mapping[Value, Pin]) -> Propa
         | program.pins
         | dict(given)
     )
-    walk = _Walk(network, max(network.ranks, default=0))
-    state = network.ranks.copy()  # the open, replicated state of rank r has number r
-    numbers: dict[Pin, int] = {}
+    pinned: dict[Pin, State] = {}
     for value, pin in pins.items():
-        if pin not in numbers:
-            numbers[pin] = walk.number(_pinned(pin, mesh, program, value))
-        state[program.slots[value]] = numbers[pin]
-    initial = state.copy()
+        if pin not in pinned:
+            pinned[pin] = _pinned(pin, mesh, program, value)
+    walk = _Walk(network, pinned.values())
+    initial = network.ranks.copy()  # the open, replicated state of rank r has number r
+    numbers = {pin: walk.number(state) for pin, state in pinned.items()}
+    for value, pin in pins.items():
+        initial[program.slots[value]] = numbers[pin]
+
+    earlier = _recordings(program)
+    for recording in tuple(earlier):
+        if recording.initial == initial and (again := _Walk(network, pinned.values())).repeats(recording):
+            return Propagated(again.states, initial, recording.final, recording.changes, given)
+    state = initial.copy()
     for index in range(ROUNDS):
         walk.run_round(index, state)
+    earlier.appendleft(_Recording(initial, walk.asked, state, walk.changes))
     return Propagated(walk.states, initial, state, walk.changes, given)
+
+
+class _Recording(NamedTuple):
+    """A walk sees the mesh only through its answers, so any mesh that gives the same ones ends alike."""
+
+    initial: list[int]
+    asked: list[Asked]
+    final: list[int]
+    changes: list[Change]
+
+
+@Program.derives
+def _recordings(program: Program) -> deque[_Recording]:
+    return deque(maxlen=_MOST_RECORDINGS)
 
 
 def _pinned(pin: Pin, mesh: Mesh, program: Program, value: Value) -> State:
@@ -60,11 +87,13 @@ def _pinned(pin: Pin, mesh: Mesh, program: Program, value: Value) -> State:
 
 
 class _Walk:
-    def __init__(self, network: Network, max_rank: int) -> None:
+    def __init__(self, network: Network, pinned: Iterable[State]) -> None:
         self.network = network
-        self.states = [State(replicated(rank)) for rank in range(max_rank + 1)]
+        unsplit = [State(replicated(rank)) for rank in range(max(network.ranks, default=0) + 1)]
+        self.states = list(dict.fromkeys([*unsplit, *pinned]))
         self.numbers = {state: number for number, state in enumerate(self.states)}
         self.answers: list[dict[tuple[int, ...], list[tuple[int, int]]]] = [{} for _ in network.questions]
+        self.asked: list[Asked] = []
         self.changes: list[Change] = []
         self.left_due = bytearray()
 
@@ -84,7 +113,12 @@ class _Walk:
             if layout != old.layout
         ]
         self.answers[question][numbers] = changes
+        self.asked.append((question, numbers, changes))
         return changes
+
+    def repeats(self, recording: _Recording) -> bool:
+        """Whether this mesh gives every answer that was recorded. A few hundred stand for all the visits."""
+        return all(self.answer(question, numbers) == answer for question, numbers, answer in recording.asked)
 
     def run_round(self, index: int, state: list[int]) -> None:
         """Shardy queues every op, and pushes those around a change on top of that queue.
