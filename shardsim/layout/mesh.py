@@ -45,6 +45,8 @@ class Mesh(Shown):
         """Whatever `mesh=` accepts, as a `Mesh`."""
         if isinstance(mesh, Mesh):
             return mesh
+        if type(mesh) is dict and set(map(type, mesh.values())) == {int}:
+            return _shared_mesh(*mesh.items())
         if isinstance(mesh, jax.sharding.Mesh | AbstractMesh):
             kinds = zip(mesh.axis_names, mesh.axis_types or ())
             explicit = [name for name, kind in kinds if kind == AxisType.Explicit]
@@ -94,6 +96,8 @@ class Mesh(Shown):
 
     def in_order(self, axes: Sequence[Axis]) -> Axes:
         """`axes` in the mesh's own order."""
+        if len(axes) < 2:
+            return tuple(axes)
         return joined(sorted(axes, key=lambda axis: (self.axis_names.index(axis.name), axis.before)))
 
     def stride(self, axis: Axis) -> int:
@@ -145,6 +149,12 @@ def mesh_shapes(devices: int, axes: Sequence[str]) -> list[dict[str, int]]:
     small = [size for size in range(1, math.isqrt(devices) + 1) if devices % size == 0]
     sizes = sorted({*small, *(devices // size for size in small)})
     return [{first: size} | rest for size in sizes for rest in mesh_shapes(devices // size, others)]
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_mesh(*sizes: tuple[str, int]) -> Mesh:
+    """Making a mesh would take a fifth of an `infer`."""
+    return Mesh(dict(sizes))
 
 
 def _checked_axis(name: object, size: Any) -> Axis:

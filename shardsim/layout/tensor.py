@@ -1,5 +1,6 @@
 """A shape, an element type and a layout, in every notation that JAX and Paddle use for them."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -179,10 +180,9 @@ class Tensor(Shown):
 
     def _resolve(self, mesh: Mesh) -> tuple[Layout, Axes]:
         try:
-            *layout, owed = resolve((*self._dims, self._owed), mesh)
+            return _resolved(self._dims, self._owed, mesh)
         except ShardingError as error:
             raise ShardingError(f"In {self}: {error}") from None
-        return tuple(layout), mesh.in_order(owed) if owed else ()
 
     def _key(self) -> tuple[object, ...]:
         return self.shape, self._dims, self.dtype, self._owed, self.reduction, self.mesh
@@ -236,6 +236,12 @@ def resolve(dims: Iterable[Refs], mesh: Mesh) -> Layout:
             used.append(axis)
         layout.append(algebra.joined(used[start:]) if len(refs) > 1 else tuple(used[start:]))
     return tuple(layout)
+
+
+@functools.lru_cache(maxsize=1024)
+def _resolved(dims: tuple[Refs, ...], partial: Refs, mesh: Mesh) -> tuple[Layout, Axes]:
+    *layout, owed = resolve((*dims, partial), mesh)
+    return tuple(layout), mesh.in_order(owed)
 
 
 def _resolve_part(part: Axis, mesh: Mesh) -> Axis:

@@ -16,7 +16,7 @@ from shardsim.program.source import Source
 from shardsim.rules.named import NAMED_OPS, named_op
 from shardsim.rules.op import Op, Type
 
-_MOST_REMEMBERED = 1024
+_MOST_REMEMBERED = 256
 _ANSWERS: dict[object, "OpStep"] = {}
 
 

@@ -71,7 +71,7 @@ def make_rule(
     name them, then the operands; Shardy breaks ties by that number.
     """
     tensors = [
-        [(t, d) if label is None else label for d, label in enumerate(labels)]
+        [(t, d) if label is None else label for d, label in enumerate(labels)] if None in labels else labels
         for t, labels in enumerate((*operands, *results))
     ]
     known = dict(sizes) if sizes else {}
