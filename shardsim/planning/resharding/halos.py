@@ -58,7 +58,9 @@ def _from_neighbours(view: View, size: int, pieces: int, active: int) -> list[Ro
     first = -max(left[1:], default=0)
     last = size + max(right if active < pieces else right[:-1], default=0)
     rounds = []
-    for distance in range(max(first // size, 1 - pieces), min(ceil_div(last, size), pieces)) if size else ():
+    for distance in (
+        range(max(lowest // size, 1 - pieces), min(ceil_div(highest, size), pieces)) if size else ()
+    ):
         start = max(distance * size, first if distance < 0 else lowest)
         stop = min((distance + 1) * size, highest if distance < 0 else last)
         if distance and start < stop:
