@@ -2,6 +2,7 @@
 
 import corpus
 import jax
+import numpy as np
 import pytest
 import random_programs
 from jax.sharding import PartitionSpec as P
@@ -51,3 +52,13 @@ def test_convolutions_whose_operands_disagree(image, kernel, result):
     args = jax.ShapeDtypeStruct((4, 32, 32, 8), "f4"), jax.ShapeDtypeStruct((3, 3, 8, 8), "f4")
     plan = ss.predict(convolve, *args, mesh={"x": 2, "y": 4}, in_specs=(image, kernel), out_specs=result)
     assert (report := ss.check(plan)).ok, report
+
+
+def test_a_row_written_into_a_gathered_and_recut_array_lands_on_one_device():
+    def write(x, rows, row, start):
+        x = jax.lax.dynamic_update_slice_in_dim(x, rows, start + 1, 0)
+        return jax.lax.dynamic_update_slice_in_dim(x, row, start, 0)
+
+    args = *(np.full((length, 12), length, "f4") for length in (24, 12, 1)), np.int32(8)
+    plan = ss.predict(write, *args, mesh={"x": 8}, in_specs=(P("x"), P(), P(), P()))
+    np.testing.assert_array_equal(ss.run(plan, *args), write(*args))

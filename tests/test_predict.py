@@ -147,6 +147,14 @@ def test_a_traced_program_answers_each_mesh_as_a_fresh_one_does():
         assert reused.why(0) == fresh.why(0)
 
 
+def test_a_sampler_that_splits_its_key_by_position_is_not_run_block_by_block():
+    plan = ss.predict(
+        lambda a: jax.random.gamma(jax.random.key(0), a * a + 1), array(4), mesh={"x": 2}, in_specs=P("x")
+    )
+    assert [step.op for step in plan.unknown] == ["random_gamma"]
+    assert ss.check(plan).values_match
+
+
 def normalised(x):
     return x / x.sum()
 

@@ -15,7 +15,7 @@ ELEMENTWISE = """
     bessel_i1e cbrt ceil clamp clz complex conj convert_element_type cos cosh cospi digamma div eq eq_to
     erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag
     integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul mulhi ne neg
-    nextafter not one_minus_square or polygamma polynomial population_count pow random_fold_in random_gamma
+    nextafter not one_minus_square or polygamma polynomial population_count pow random_fold_in
     random_gamma_grad random_seed real reduce_precision regularized_incomplete_beta rem round rsqrt
     select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub
     tan tanh tanpi threefry2x32 xor zeta

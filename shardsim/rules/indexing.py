@@ -50,12 +50,13 @@ def _dynamic_update_block(block: Block, operand: Any, update: Any, *starts: Any)
             start = jnp.clip(starts[dim], 0, block.op.shapes[0][dim] - update.shape[dim]).astype(jnp.int32)
             start -= block.offset(0, dim)
             inside = (start >= 0) & (start < operand.shape[dim])
-            local[dim], is_mine = (
-                start.astype(starts[dim].dtype),
-                inside if is_mine is None else is_mine & inside,
-            )
-    updated = lax.dynamic_update_slice_p.bind(operand, update, *local)
-    return updated if is_mine is None else jnp.where(is_mine, updated, operand)
+            # Not left to the op's own clamping, which JAX 0.10's compiler can lose after a slice.
+            local[dim] = jnp.where(inside, start, 0).astype(starts[dim].dtype)
+            is_mine = inside if is_mine is None else is_mine & inside
+    if is_mine is not None:  # the others write back what they hold
+        held = lax.dynamic_slice(operand, local, update.shape, allow_negative_indices=False)
+        update = jnp.where(is_mine, update, held)
+    return lax.dynamic_update_slice_p.bind(operand, update, *local)
 
 
 class Lookup(NamedTuple):
