@@ -62,3 +62,14 @@ def test_a_row_written_into_a_gathered_and_recut_array_lands_on_one_device():
     args = *(np.full((length, 12), length, "f4") for length in (24, 12, 1)), np.int32(8)
     plan = ss.predict(write, *args, mesh={"x": 8}, in_specs=(P("x"), P(), P(), P()))
     np.testing.assert_array_equal(ss.run(plan, *args), write(*args))
+
+
+def test_a_sum_over_two_axes_is_scattered_before_the_rest_is_reduced():
+    args = jax.ShapeDtypeStruct((12, 8), "f4"), jax.ShapeDtypeStruct((8, 16), "f4")
+    mesh, specs = {"x": 2, "y": 2, "z": 2}, (P(None, ("y", "x")), P(("y", "x"), "z"))
+    plan = ss.predict(jax.numpy.matmul, *args, mesh=mesh, in_specs=specs, out_specs=P("y", "z"))
+    assert [(c.kind, c.axes) for c in plan.collectives] == [
+        ("reduce-scatter", ("y",)),
+        ("all-reduce", ("x",)),
+    ]
+    assert (report := ss.check(plan)).ok and report.traffic_matches, report

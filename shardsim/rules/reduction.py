@@ -65,4 +65,6 @@ def top_k(op: Op) -> Rule:
     """Layouts pass along the other dimensions, yet XLA gathers those too."""
     dims = range(len(op.shapes[0]))
     along = [dims[op.params.get("axis", op.params.get("reduction_dimension", -1))]]
-    return make_rule([dims], [dims, dims], op.shapes, whole=along, blocked=along if op.name == "top_k" else ())
+    return make_rule(
+        [dims], [dims, dims], op.shapes, whole=along, blocked=along if op.name == "top_k" else ()
+    )

@@ -331,9 +331,12 @@ def _sum_over_groups(product: Product, dims: Sequence[Dim], same_devices: bool) 
     )
 
     # The sum comes straight after the local product, ahead of whatever the groups did to its result.
-    is_sliced = any(dim < len(wanted.shape) for dim in result.dims)
-    sums = wanted._replace(layout=outcome.output).reduced(result.outer if is_sliced else groups.outer)
-    summed = wanted._replace(layout=result.inner, hops=(*sums.hops, *outcome.result.hops)).to(result.layout)
+    # Groups that the result does not slice are summed last, when there is less to send.
+    sliced = [axes for dim, axes in zip(result.dims, result.outer) if dim < len(wanted.shape)]
+    late = [axes for axes in result.outer if sliced and axes not in sliced]
+    sums = wanted._replace(layout=outcome.output).reduced(sliced or groups.outer)
+    summed = wanted._replace(layout=result.inner, hops=(*sums.hops, *outcome.result.hops))
+    summed = summed.to(result.layout).reduced(late)
     return Outcome(
         outcome.inputs, outcome.output, summed._replace(stops=()), joined(outcome.owed, groups.axes)
     )
