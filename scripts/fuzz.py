@@ -9,15 +9,15 @@ import os
 import sys
 import traceback
 from collections import Counter
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import corpus
-import jax
 import random_programs
-from absl import app, flags, logging
+from absl import app, flags
 
 import shardsim as ss
 
@@ -63,13 +63,26 @@ def compare(seed: int) -> Counter[str]:
     return Counter({name: int(holds) for name, holds in found.items()})
 
 
+def new_worker() -> ProcessPoolExecutor:
+    """XLA aborts on a few programs, which must not end the run. Fresh workers also free its caches."""
+    return ProcessPoolExecutor(1, initializer=read_flags, initargs=(sys.argv,), max_tasks_per_child=100)
+
+
+def read_flags(argv: list[str]) -> None:
+    flags.FLAGS(argv)
+
+
 def main(_: list[str]) -> int:
-    logging.set_verbosity(logging.WARNING)
     totals: Counter[str] = Counter(crashed=0)
+    worker = new_worker()
     for seed in range(FIRST.value, FIRST.value + COUNT.value):
-        totals.update(compare(seed))
-        if seed % 50 == 0:
-            jax.clear_caches()
+        try:
+            totals.update(worker.submit(compare, seed).result())
+        except BrokenProcessPool:
+            print(f"{seed} aborted the process", flush=True)
+            totals["that abort the process"] += 1
+            worker = new_worker()
+    worker.shutdown()
     print(f"JAX {jax.__version__}, {COUNT.value} programs:")
     for name, count in totals.items():
         print(f"  {name}: {count} ({count / COUNT.value:.1%})")
