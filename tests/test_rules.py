@@ -67,9 +67,8 @@ def test_a_wrong_rule_fails_the_check():
 def test_a_primitive_without_a_rule_is_listed_until_it_gets_one():
     scale = Primitive("row_scale")
     scale.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(
-        scale, mlir.lower_fun(lambda x: x / x.sum(1, keepdims=True), multiple_results=False)
-    )
+    lowering = mlir.lower_fun(lambda x: x / x.sum(1, keepdims=True), multiple_results=False)
+    mlir.register_lowering(scale, lambda context, x: lowering(context, x))  # opaque, as a custom call is
 
     def plan():
         return ss.predict(lambda x: scale.bind(x), array(4, 6), mesh={"x": 2}, in_specs=P("x"))
