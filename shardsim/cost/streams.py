@@ -52,6 +52,8 @@ def streams_of(plan: Plan) -> list[Stream]:
         node, (kind, axes, elements, _) = program.nodes[index], message.send
         value = (node.inputs if is_before else node.outputs)[position]
         size: float = elements * message.dtype.itemsize
+        if kind == REDUCE_SCATTER:  # an all-reduce that follows it is sized for the piece already
+            scattered.pop((index, is_before, position), None)
         if kind in (ALL_REDUCE, REDUCE_SCATTER) and not is_before:
             # Partial terms of one total are added first, and reduced once.
             if (reduction := (totals.get(value, value), kind, axes, elements)) in summed:
