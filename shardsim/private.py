@@ -9,11 +9,20 @@ from typing import Any
 
 import jax
 from jax._src import config
+from jax._src.core import Literal, jaxprs_in_params  # also in jax.extend, which takes 0.1 s to load Pallas
 from jax._src.interpreters import mlir
 from jax._src.sharding import IndivisibleError
 from jaxlib import xla_client
 
-__all__ = ["IndivisibleError", "definition_of", "make_shard_maps_forget", "new_cpu_devices", "nothing_cached"]
+__all__ = [
+    "IndivisibleError",
+    "Literal",
+    "definition_of",
+    "jaxprs_in_params",
+    "make_shard_maps_forget",
+    "new_cpu_devices",
+    "nothing_cached",
+]
 
 
 def new_cpu_devices(count: int) -> Sequence[Any]:

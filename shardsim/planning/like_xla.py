@@ -109,11 +109,11 @@ def _readers(program: Program) -> tuple[list[_Kind], list[tuple[int, Callable[..
     kinds: list[_Kind] = []
     readers = []
     for node in program.nodes:
-        is_uniform = (*[value in uniform for value in node.inputs], *[False] * len(node.outputs))
+        is_uniform = tuple(map(uniform.__contains__, node.inputs))
         kind = numbered.setdefault((node.op, node.manual, is_uniform), len(numbered))
         if kind == len(kinds):
-            kinds.append(_Kind(node, is_uniform))
-        slots = [program.slots[value] for value in (*node.inputs, *node.outputs)]
+            kinds.append(_Kind(node, is_uniform + (False,) * len(node.outputs)))
+        slots = [program.slots[value] for value in node.inputs + node.outputs]
         # The first is repeated, since itemgetter gives a tuple only for two or more.
         readers.append((kind, operator.itemgetter(slots[0], *slots) if slots else _nothing, node))
     return kinds, readers

@@ -9,10 +9,8 @@ import numpy as np
 from shardsim.program.cleanup import redirect_to_constraints, remove_dead_nodes
 from shardsim.program.graph import Constant, Node, Pin, Program, Region, Scope, Value
 from shardsim.program.source import Origin
-from shardsim.rules.op import Family, Op, Type
+from shardsim.rules.op import Op, Type
 from shardsim.rules.registry import describe
-
-_FOLDED = (Family.ELEMENTWISE, Family.BROADCAST, Family.RESHAPE, Family.SLICE)
 
 
 class Spread(NamedTuple):
@@ -61,7 +59,8 @@ class Builder:
         if kind.shape or not isinstance(kind.dtype, np.dtype):
             return self._seen.setdefault(id(literal), Constant(kind, literal, is_uniform=not kind.shape))
         literal = np.asarray(literal, kind.dtype)
-        return self._seen.setdefault((kind, literal.tobytes()), Constant(kind, literal, is_uniform=True))
+        key = kind, literal.tobytes()
+        return self._seen.get(key) or self._seen.setdefault(key, Constant(kind, literal, is_uniform=True))
 
     def op(
         self,
@@ -72,7 +71,7 @@ class Builder:
         primitive: Any = None,
     ) -> Op:
         """The one `Op` for this primitive, these types and these parameters."""
-        types = tuple([self.type_of(operand) for operand in operands]), tuple(results)
+        types = tuple(map(self.type_of, operands)), tuple(results)
         key = name, types, tuple(params.items())
         try:
             op = self._ops.get(key)
@@ -82,33 +81,36 @@ class Builder:
 
     def apply(self, op: Op, operands: Sequence[Operand]) -> Sequence[Operand]:
         """Adds a node, unless the result is empty, a constant or a spread scalar."""
-        if op.results and all(
-            0 in result.shape and isinstance(result.dtype, np.dtype) for result in op.results
-        ):
+        if op.is_empty:
             return [Constant(result, np.zeros(*result), is_uniform=True) for result in op.results]
-        if op.family in _FOLDED and len(op.results) == 1 and op.name not in ("random_bits", "random_split"):
-            constants = tuple([operand for operand in operands if isinstance(operand, Constant)])
-            if len(constants) == len(operands):
-                is_uniform = all(constant.is_uniform for constant in constants)
-                return [self.constant(op, constants, is_uniform)]
+        if op.is_foldable:
+            if int not in map(type, operands) and Spread not in map(type, operands):
+                return [self.constant(op, tuple(operands))]
             if op.name == "broadcast_in_dim" and not op.operands[0].shape:
                 return [Spread(op, self.use(operands[0]), self.origin)]
         return self.add_node(op, operands).outputs
 
-    def constant(self, op: Op, operands: tuple[Constant, ...], is_uniform: bool) -> Constant:
-        return self._seen.setdefault((op, operands), Constant(op.results[0], None, op, operands, is_uniform))
+    def constant(self, op: Op, operands: tuple[Any, ...]) -> Constant:
+        if (op, operands) not in self._seen:
+            is_uniform = op.name != "iota" and all(operand.is_uniform for operand in operands)
+            self._seen[op, operands] = Constant(op.results[0], None, op, operands, is_uniform)
+        return self._seen[op, operands]
 
     def add_node(self, op: Op, operands: Sequence[Operand], like: Sequence[Value] = ()) -> Node:
-        inputs = tuple([self.use(operand) for operand in operands])
+        inputs = tuple([x if isinstance(x, int) else self.use(x) for x in operands])
         outputs = tuple(map(self.new_value, op.results, like) if like else map(self.new_value, op.results))
         node = Node(op, inputs, outputs, self.origin, self.scope, self.manual)
         self.region.nodes.append(node)
-        self.producers.update(dict.fromkeys(outputs, node))
-        if op.family not in (Family.HANDOVER, Family.CONTROL) and op.doubt is None:
-            home = self.scope.hoisted(*[self.homes[value] for value in inputs])
-            twins = self._seen.setdefault((op, home, *[self.twins[value] for value in inputs]), outputs)
-            for value, twin in zip(outputs, twins):
-                self.twins[value], self.homes[value] = twin, home
+        for value in outputs:
+            self.producers[value] = node
+        if op.is_pure:
+            home = (
+                self.top if self.scope is self.top else self.scope.hoisted(*[self.homes[x] for x in inputs])
+            )
+            twins = self._seen.setdefault((op, home, *map(self.twins.__getitem__, inputs)), outputs)
+            if twins is not outputs or home is not self.scope:
+                for value, twin in zip(outputs, twins):
+                    self.twins[value], self.homes[value] = twin, home
         return node
 
     def use(self, operand: Operand) -> Value:

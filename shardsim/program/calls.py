@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
 from jax.sharding import PartitionSpec
 
 from shardsim.layout.axes import Shape
+from shardsim.private import jaxprs_in_params
 from shardsim.program.graph import Pin, Value
 from shardsim.program.lowering import Lowering, Operands, barrier, lowers, pin_of, pin_of_sharding, type_of
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import primitives
 
 from shardsim.rules.indexing import SCATTERS
 
@@ -93,8 +92,4 @@ _EXPANSIONS: dict[str, Callable[..., Any]] = {
     "unstack": _unstack,
     "tile": _tile,
 }
-_CLIPPING = {
-    name: _clipping(getattr(primitives, attribute, None) or getattr(lax, attribute))
-    for name in SCATTERS
-    if (attribute := f"{name.replace('-', '_')}_p")
-}
+_CLIPPING = {name: _clipping(getattr(lax, f"{name.replace('-', '_')}_p")) for name in SCATTERS}

@@ -8,12 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardsim.layout.axes import Shape
 from shardsim.layout.tensor import read_layout
-from shardsim.private import definition_of
+from shardsim.private import Literal, definition_of
 from shardsim.program.builder import Builder, Operand
 from shardsim.program.expansions import expansion_of
 from shardsim.program.graph import Constant, Pin
@@ -161,16 +160,16 @@ def plain(low: Lowering, equation: Any, operands: Operands, **extra: Any) -> Ope
 
 @lowers(*ELEMENTWISE)
 def _elementwise(low: Lowering, equation: Any, operands: Operands) -> Operands:
-    result = type_of(equation.outvars[0])
-    if equation.primitive is lax.convert_element_type_p and low.type_of(operands[0]) == result:
+    results = [type_of(var) for var in equation.outvars]
+    if equation.primitive is lax.convert_element_type_p and low.type_of(operands[0]) == results[0]:
         return operands
+    shape = results[0].shape
     operands = [
-        operand
-        if low.type_of(operand).shape in ((), result.shape)
-        else low.broadcast(operand, result.shape, range(len(result.shape)))
-        for operand in operands
+        operand if atom.aval.shape in ((), shape) else low.broadcast(operand, shape, range(len(shape)))
+        for operand, atom in zip(operands, equation.invars)
     ]
-    return plain(low, equation, operands)
+    op = low.op(equation.primitive.name, operands, results, equation.params, equation.primitive)
+    return low.apply(op, operands)
 
 
 @lowers(
@@ -186,7 +185,7 @@ def _identity(low: Lowering, equation: Any, operands: Operands) -> Operands:
 def _made_from_nothing(low: Lowering, equation: Any, operands: Operands) -> Operands:
     result = type_of(equation.outvars[0])
     op = low.op(equation.primitive.name, [], [result], equation.params, equation.primitive)
-    return [low.constant(op, (), is_uniform=op.name != "iota")]
+    return [low.constant(op, ())]
 
 
 @lowers("broadcast_in_dim")

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import Literal
 
+from shardsim.private import Literal
 from shardsim.program.builder import Operand
 from shardsim.program.graph import Constant
 

@@ -1,12 +1,14 @@
 """One use of an op: its types, its rule, and its work on one device's blocks."""
 
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from shardsim.layout.axes import Shape
 from shardsim.layout.dtypes import DType
@@ -98,6 +100,25 @@ class Op:
     @property
     def shapes(self) -> list[Shape]:
         return [tensor.shape for tensor in (*self.operands, *self.results)]
+
+    @functools.cached_property
+    def is_empty(self) -> bool:
+        """Its results are plain arrays with no elements."""
+        return bool(self.results) and all(
+            0 in x.shape and isinstance(x.dtype, np.dtype) for x in self.results
+        )
+
+    @functools.cached_property
+    def is_foldable(self) -> bool:
+        """Shardy counts it as a constant if its operands are."""
+        folded = Family.ELEMENTWISE, Family.BROADCAST, Family.RESHAPE, Family.SLICE
+        is_random = self.name in ("random_bits", "random_split")
+        return self.family in folded and len(self.results) == 1 and not is_random
+
+    @functools.cached_property
+    def is_pure(self) -> bool:
+        """XLA may share it between equal uses, and move it out of a loop."""
+        return self.family not in (Family.HANDOVER, Family.CONTROL) and self.doubt is None
 
     def bind(self, *operands: Any, **changed: Any) -> Any:
         """Applies the primitive, with some parameters changed to suit a block."""

@@ -53,9 +53,10 @@ class Network:
 
 @Program.derives
 def network_of(program: Program) -> Network:
-    slots, types = program.slots, program.types
+    slots, ranks = program.slots, [len(kind.shape) for kind in program.types]
     nodes = [program.nodes[index] for index in program.post_order]
-    uses = Counter(value for node in nodes for value in node.inputs)
+    uses = Counter([value for node in nodes for value in node.inputs if ranks[value]])
+    shared = {value for value, count in uses.items() if count > 1}
     handovers: defaultdict[Value, list[Node]] = defaultdict(list)
     for node in nodes:
         if node.op.family is Family.HANDOVER:
@@ -65,27 +66,30 @@ def network_of(program: Program) -> Network:
     schedules: dict[Any, list[int]] = {}
     links: list[Link] = []
     asks: list[list[int]] = []
-    neighbours: list[list[int]] = [[] for _ in types]
+    neighbours: list[list[int]] = [[] for _ in ranks]
     producers: dict[Value, int] = {}
     for node in sorted(nodes, key=lambda node: node.op.name == "output"):
-        op, inputs = node.op, node.inputs
+        op, inputs, link = node.op, node.inputs, len(links)
         if op.family is Family.HANDOVER:
             group = handovers[slots[node.outputs[0]]]
             inputs = tuple(source.inputs[0] for source in group) if node is group[-1] else ()
-        operands = [slots[value] for value in inputs if types[value].shape]
-        results = [slots[value] for value in node.outputs if types[value].shape]
+            is_shared = False
+        else:
+            is_shared = not shared.isdisjoint(inputs)
+        operands = [slots[value] for value in inputs if ranks[value]]
+        results = [slots[value] for value in node.outputs if ranks[value]]
         if op.rule is None or not operands or not results:
             continue
-        is_shared = op.family is not Family.HANDOVER and any(uses[v] > 1 and types[v].shape for v in inputs)
-        key = op, len(operands), is_shared
-        if key not in schedules:
-            schedules[key] = _schedule(op.rule, op.family, len(operands), is_shared, questions)
+        if (asked := schedules.get(key := (op, len(operands), is_shared))) is None:
+            asked = schedules[key] = _schedule(op.rule, op.family, len(operands), is_shared, questions)
         if op.name != "output":
-            producers.update(dict.fromkeys(results, len(links)))
+            for slot in results:
+                producers[slot] = link
             for slot in operands:
-                neighbours[slot].append(len(links))
-        links.append(Link(node, (*operands, *results), operator.itemgetter(*operands, *results)))
-        asks.append(schedules[key])
+                neighbours[slot].append(link)
+        tensors = *operands, *results
+        links.append(Link(node, tensors, operator.itemgetter(*tensors)))
+        asks.append(asked)
     for slot, link in producers.items():
         neighbours[slot].append(link)
     for around in neighbours:
@@ -97,7 +101,6 @@ def network_of(program: Program) -> Network:
         bytes(map(operator.ne, now[:inner], before))
         for now, before in zip(by_round, [[-1] * inner, *by_round])
     ]
-    ranks = [len(kind.shape) for kind in types]
     return Network(links, list(questions), by_round, wakes, neighbours, _borrowed(program), ranks)
 
 
