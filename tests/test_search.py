@@ -129,6 +129,21 @@ def test_tolerance_gives_up_a_little_time_for_less_traffic():
     assert re.match(r"only \d\.\d% faster, and sends .* more", leanest.runners_up[0].reason)
 
 
+@pytest.mark.parametrize("chip", [CHIP, "tpu-v5p"])
+def test_microseconds_of_latency_do_not_buy_more_traffic_or_repeated_work(chip):
+    def loss(kernels, x):
+        for kernel in kernels:
+            x = jax.nn.relu(jax.nn.standardize(jax.lax.conv(x, kernel, (1, 1), "SAME"), (0, 2, 3)))
+        return x.mean()
+
+    args = [array(32, 16, 3, 3), array(48, 32, 3, 3)], array(32, 16, 24, 24)
+    by_batch = ss.predict(jax.grad(loss), *args, mesh={"x": 8}, in_specs=(P(), P("x")))
+    limit = 1.5 * by_batch.memory.peak
+    found = ss.search(jax.grad(loss), *args, mesh={"x": 8}, chip=chip, memory_limit=limit)
+    assert found.in_specs[1] == P("x")
+    assert found.plan.bytes_sent <= by_batch.bytes_sent
+
+
 def test_more_layers_make_no_more_choices():
     programs = [ss.trace(*training(64, 32, depth), mesh=GRID) for depth in (12, 24)]
     shallow, deep = (len(groups_of(program, {}, []).choices) for program in programs)

@@ -52,8 +52,10 @@ def _latency(kind: str, spread: Spread, chip: Chip) -> float:
     else:
         hops = spread.inside - 1
     crossings: float = spread.domains - 1
-    if kind == PERMUTE or (kind == ALL_TO_ALL and not chip.torus):
+    if kind == PERMUTE:
         hops, crossings = min(hops, 1), min(crossings, 1)
+    elif kind == ALL_TO_ALL and not chip.torus:  # a chip posts to each peer in turn, and nothing is passed on
+        crossings = min(crossings, 1)
     elif kind == ALL_REDUCE or chip.torus:  # a tree joins the domains
         crossings = math.log2(spread.domains)
     else:  # one ring passes through every chip of every node

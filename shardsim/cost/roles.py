@@ -2,6 +2,7 @@
 
 from shardsim.cost.flops import is_heavy
 from shardsim.program.graph import Program, Value
+from shardsim.rules.op import Op
 
 
 @Program.derives
@@ -35,3 +36,21 @@ def awaited_values(program: Program) -> set[Value]:
         if passed <= awaited:
             return awaited
         awaited |= passed
+
+
+@Program.derives
+def stages_of(program: Program) -> list[int]:
+    """For each node, the most reductions on any path up to its results. Those of one stage are independent."""
+    of_value, of_node = [0] * len(program.types), []
+    for node in program.nodes:
+        stage = max([of_value[value] for value in node.inputs], default=0) + is_reduction(node.op)
+        if node.regions:  # whatever follows a loop or a branch waits for all of it
+            stage += sum(1 for region in node.regions for _ in region.walk())
+        of_node.append(stage)
+        for value in node.outputs:
+            of_value[value] = stage
+    return of_node
+
+
+def is_reduction(op: Op) -> bool:
+    return bool(op.rule and op.rule.reduced)

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from shardsim.cost.fusion import fusion_of, is_rename
-from shardsim.cost.roles import awaited_values, computed_values
+from shardsim.cost.roles import awaited_values, computed_values, is_reduction, stages_of
 from shardsim.cost.sizes import once_per_plan
 from shardsim.layout.axes import Axes, count
 from shardsim.planning.plan import Plan
@@ -28,6 +28,8 @@ class Stream:
     """Activations hold up the next product. Weights can be fetched early, and gradients sent late."""
     nodes: list[int] = field(default_factory=list)
     sizes: list[float] = field(default_factory=list)
+    rounds: set[object] = field(default_factory=set)
+    """XLA sends sums together if they do not wait for each other, as a batch's mean and variance."""
 
     @functools.cached_property
     def bytes(self) -> float:
@@ -35,8 +37,8 @@ class Stream:
 
     @property
     def calls(self) -> int:
-        merged = math.ceil(self.bytes / COMBINED_BYTES)
-        return len(self.sizes) if self.is_awaited else min(len(self.sizes), merged)
+        merged = min(len(self.sizes), math.ceil(self.bytes / COMBINED_BYTES))
+        return max(len(self.rounds), merged) if self.is_awaited else merged
 
 
 @once_per_plan
@@ -47,14 +49,14 @@ def streams_of(plan: Plan) -> list[Stream]:
         t[:3]: count(t.message.send.axes) for t in transfers if t.message.send.kind == REDUCE_SCATTER
     }
     streams: dict[tuple[Scope, str, Axes, bool], Stream] = {}
-    summed = set()
+    summed, stages = set(), stages_of(program)
     for index, is_before, position, message, scope in transfers:
         node, (kind, axes, elements, _) = program.nodes[index], message.send
         value = (node.inputs if is_before else node.outputs)[position]
         size: float = elements * message.dtype.itemsize
         if kind == REDUCE_SCATTER:  # an all-reduce that follows it is sized for the piece already
             scattered.pop((index, is_before, position), None)
-        if kind in (ALL_REDUCE, REDUCE_SCATTER) and not is_before:
+        if is_sum := kind in (ALL_REDUCE, REDUCE_SCATTER) and not is_before:
             # Partial terms of one total are added first, and reduced once.
             if (reduction := (totals.get(value, value), kind, axes, elements)) in summed:
                 continue
@@ -65,6 +67,7 @@ def streams_of(plan: Plan) -> list[Stream]:
         stream = streams.get(key) or streams.setdefault(key, Stream(*key))
         stream.nodes.append(index)
         stream.sizes.append(size)
+        stream.rounds.add(stages[index] if is_sum and is_reduction(node.op) else object())
     return list(streams.values())
 
 

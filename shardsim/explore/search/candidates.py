@@ -19,6 +19,8 @@ from shardsim.program.constraining import Site, can_constrain
 from shardsim.program.graph import Pin, Value
 
 _NOTICEABLE = 1.02
+_UNNOTICED_SECONDS = 50e-6
+"""A few collectives' latency, which the estimate only assumes. Dispatching a call takes longer."""
 _TIME_MARGIN, _TRAFFIC_MARGIN = 1.002, 1.01
 
 
@@ -122,9 +124,14 @@ class _Scored(Protocol):
 Scored = TypeVar("Scored", bound=_Scored)
 
 
+def near_enough(seconds: float, tolerance: float) -> float:
+    """The longest time that counts as equal to `seconds`."""
+    return seconds + max(tolerance * seconds, _UNNOTICED_SECONDS) if tolerance else seconds
+
+
 def ranked(entrants: Collection[Scored], tolerance: float) -> list[Scored]:
     """By time, but those within `tolerance` of the fastest by traffic, where 1% of it is worth 1% of time."""
-    allowed = min((entrant.score.seconds for entrant in entrants), default=0) * (1 + tolerance)
+    allowed = near_enough(min((entrant.score.seconds for entrant in entrants), default=0), tolerance)
 
     def rank(entrant: Scored) -> tuple[float, ...]:
         seconds, traffic, _ = entrant.score

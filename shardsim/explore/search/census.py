@@ -10,11 +10,11 @@ import numpy as np
 from shardsim.cost.fusion import fusion_of
 from shardsim.cost.kernels import kernels_of
 from shardsim.cost.lifetimes import TICKS, lifetimes_of
-from shardsim.cost.roles import awaited_values, computed_values
+from shardsim.cost.roles import awaited_values, computed_values, is_reduction, stages_of
 from shardsim.cost.sizes import bytes_of
 from shardsim.cost.streams import totals_of
 from shardsim.explore.search.groups import Groups, is_junction, is_open, tensors_of
-from shardsim.explore.search.prices import MOMENTS
+from shardsim.explore.search.prices import MOMENTS, Sharing
 from shardsim.program.graph import Program, Value
 from shardsim.rules.op import Family, Op, Type
 
@@ -26,7 +26,7 @@ class Kind(NamedTuple):
     views: tuple[int | None, ...]
     is_uniform: tuple[bool, ...]
     is_awaited: tuple[bool, ...]
-    sharers: int
+    sharing: Sharing
 
 
 class Reading(NamedTuple):
@@ -103,6 +103,12 @@ class Census:
             index for index in fusion.nodes if is_junction((x := program.nodes[index]).op) and x.outputs
         ]
         sharers = Counter(totals.get(program.nodes[index].outputs[0]) for index in junctions)
+        stages = stages_of(program)
+        together = Counter(
+            (stages[index], x.op.results)
+            for index in fusion.nodes
+            if is_reduction((x := program.nodes[index]).op)
+        )
         # Buffers in transit last for one node, so each moment is charged those of the junction nearest to it.
         nearest = np.array(
             [min(junctions, key=lambda i: abs(TICKS * i - at), default=-1) for at in self._moments]
@@ -121,7 +127,10 @@ class Census:
                 views,
                 tuple([value in uniform for value in values]),
                 tuple([value in urgent for value in values]),
-                1 if total is None else max(sharers[total], 1),
+                Sharing(
+                    1 if total is None else max(sharers[total], 1),
+                    max(together[stages[index], node.op.results], 1) if is_reduction(node.op) else 1,
+                ),
             )
             self.nodes[kind].append(index)
             if index not in distinct:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from shardsim.explore.search.candidates import Candidate, ranked
+from shardsim.explore.search.candidates import Candidate, near_enough, ranked
 from shardsim.explore.search.model import Model, Solution
-from shardsim.explore.search.prices import BUSY, MEMORY, OVERLAPPING, TERMS, TRAFFIC, time_forms
+from shardsim.explore.search.prices import BUSY, FLOPS, MEMORY, OVERLAPPING, TERMS, TRAFFIC, time_forms
 from shardsim.explore.search.solver import Goal
 from shardsim.explore.search.task import Clock, Task
 from shardsim.layout.mesh import Mesh
@@ -15,6 +15,8 @@ from shardsim.layout.mesh import Mesh
 _TERM = np.eye(TERMS)
 _SECONDS_PER_TIED_BYTE = 1e-15
 """Too little to trade time for, but it settles ties."""
+_WEIGHT_OF_MEMORY = 0.005
+"""Beside traffic and time. An argument that is only read in pieces is then also stored so."""
 _MODEL_ERROR = 0.02
 _ATTEMPTS_TO_FIT = 6
 _SHARES_OF_TRAFFIC_HELD = (4, 0.1, 0)
@@ -72,14 +74,17 @@ class Contest:
 
     def _leanest(self, model: Model, fastest: Candidate) -> None:
         """The model's time leaves out what no choice changes, so its limit is set by difference."""
-        allowed = min(candidate.score.seconds for candidate in self.fitting) * (1 + self.tolerance)
+        allowed = near_enough(min(candidate.score.seconds for candidate in self.fitting), self.tolerance)
         leader, spare = ranked(self.fitting, self.tolerance)[0], allowed - fastest.score.seconds
         if spare < 0 or not leader.score.traffic:
             return
         form = _TERM[TRAFFIC] / leader.score.traffic + self._forms[0] / leader.score.seconds
+        form += _WEIGHT_OF_MEMORY * _TERM[MEMORY].mean(0) / (leader.score.peak or 1)
         start = self._seconds(fastest.solution)
+        # Repeating the work on every device sends nothing, and is not what is wanted.
+        most_work = _TERM[FLOPS], fastest.solution.terms[FLOPS] * (1 + self.tolerance)
         for _ in range(2):
-            limits = [(row, start + spare) for row in self._forms]
+            limits = [most_work, *((row, start + spare) for row in self._forms)]
             found = self._fit(
                 model, Goal(form[None], limits, form @ leader.solution.terms - _WORTH_A_LOOK, _LEAN_GAP)
             )
@@ -125,7 +130,9 @@ class Contest:
         """In the model's terms, the time past which a solution is of no interest."""
         return min(
             (
-                self._seconds(c.solution) + (self.tolerance + _MODEL_ERROR) * c.score.seconds
+                self._seconds(c.solution)
+                + near_enough(c.score.seconds, self.tolerance)
+                - (1 - _MODEL_ERROR) * c.score.seconds
                 for c in self.fitting
             ),
             default=math.inf,

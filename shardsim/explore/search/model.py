@@ -15,7 +15,18 @@ from shardsim.cost.sizes import bytes_of
 from shardsim.explore.search.census import Census, Kind, Reading, Tally
 from shardsim.explore.search.groups import is_junction
 from shardsim.explore.search.options import Split, is_simple_move, layouts_of, partition_of, splits_of
-from shardsim.explore.search.prices import BUSY, MEMORY, TERMS, TRAFFIC, Prices, Terms, time_forms
+from shardsim.explore.search.prices import (
+    ALONE,
+    BUSY,
+    FLOPS,
+    MEMORY,
+    TERMS,
+    TRAFFIC,
+    Prices,
+    Sharing,
+    Terms,
+    time_forms,
+)
 from shardsim.explore.search.solver import Goal, Problem
 from shardsim.layout.axes import Layout, block_shape, replicated
 from shardsim.layout.mesh import Mesh
@@ -89,14 +100,14 @@ class Model:
 
     def terms_of(self, kind: Kind, part: Partition) -> np.ndarray:
         """Of one node, less its memory."""
-        moves = [(held, held.hops, 1) for held in part.inputs]
-        moves += [(held, fused(held.hops), kind.sharers) for held in part.results]
+        moves = [(held, held.hops, ALONE) for held in part.inputs]
+        moves += [(held, fused(held.hops), kind.sharing) for held in part.results]
         terms = np.zeros(TRAFFIC + 1)
-        for (held, hops, sharers), is_awaited in zip(moves, kind.is_awaited):
+        for (held, hops, sharing), is_awaited in zip(moves, kind.is_awaited):
             if hops:
-                terms += self.prices.of_hops(hops, held.itemsize, is_awaited, sharers)
+                terms += self.prices.of_hops(hops, held.itemsize, is_awaited, sharing)
         if is_heavy(kind.op):
-            terms[BUSY] = self.prices.of_work(kind.op, part)
+            terms[BUSY], terms[FLOPS] = self.prices.of_work(kind.op, part)
         return terms
 
     def _price_values(self) -> list[np.ndarray]:
@@ -168,7 +179,7 @@ class Model:
                 (number, target): terms
                 for number in kept
                 for target, terms in self._deliveries(
-                    parts[number].results[position], targets, is_awaited, kind.sharers
+                    parts[number].results[position], targets, is_awaited, kind.sharing
                 )
             }
             moves = _padded(list(ways.values())) * tally.runs
@@ -210,10 +221,10 @@ class Model:
             )
 
     def _price_deliveries(
-        self, result: Held, targets: Sequence[Layout], is_awaited: bool, sharers: int
+        self, result: Held, targets: Sequence[Layout], is_awaited: bool, sharing: Sharing
     ) -> list[tuple[Layout, Terms]]:
         return [
-            (target, self.prices.of_hops(fused(result.to(target).hops), result.itemsize, is_awaited, sharers))
+            (target, self.prices.of_hops(fused(result.to(target).hops), result.itemsize, is_awaited, sharing))
             for target in targets
             if len(targets) == 1 or is_simple_move(result.layout, target)
         ]

@@ -1,6 +1,7 @@
 """The cost model, taken apart into terms that a solver can add up."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,14 +19,26 @@ from shardsim.planning.plan import Plan
 from shardsim.planning.resharding.hops import ALL_REDUCE, REDUCE_SCATTER, Hops
 from shardsim.rules.op import Op
 
-BUSY, SENDING, OVERLAPPING, TRAFFIC = range(4)
-"""Seconds of kernels, seconds of collectives, those of them that can run beside kernels, and bytes sent."""
+BUSY, FLOPS, SENDING, OVERLAPPING, TRAFFIC = range(5)
+"""Kernels' seconds and FLOPs; collectives' seconds, those that can run beside kernels, and their bytes."""
 MOMENTS = 4
 """The terms after those are the bytes in memory at this many moments of the program."""
 MEMORY = slice(TRAFFIC + 1, TERMS := TRAFFIC + 1 + MOMENTS)
 _LEAST_SHARE_OF_A_CALL = 0.25
 
-Terms = tuple[float, float, float, float]
+Terms = tuple[float, float, float, float, float]
+
+
+class Sharing(NamedTuple):
+    """How many nodes, this one included, pay for one sum across devices."""
+
+    terms: int = 1
+    """Their partial results are added up first."""
+    calls: int = 1
+    """Their sums are sent in one call."""
+
+
+ALONE = Sharing()
 
 
 def traffic_of(plan: Plan) -> int:
@@ -60,30 +73,27 @@ class Prices:
 
         self._price = price
 
-    def of_work(self, op: Op, part: Partition) -> float:
-        """The seconds of a product."""
+    def of_work(self, op: Op, part: Partition) -> tuple[float, float]:
+        """The seconds and FLOPs of a product."""
         shapes = local_shapes(op, part)
         size = sum(bytes_of(shape, kind.dtype) for shape, kind in zip(shapes, (*op.operands, *op.results)))
-        return max(
-            flops_of(op, shapes, self.chip.tile) / rate_of(op, self.chip), size * self.seconds_per_byte
-        )
+        computing = flops_of(op, shapes, self.chip.tile) / rate_of(op, self.chip)
+        return max(computing, size * self.seconds_per_byte), flops_of(op, shapes, 1)
 
-    def of_hops(self, hops: Hops, itemsize: int, is_awaited: bool, sharers: int = 1) -> Terms:
-        """A sum's time is divided among the `sharers` whose partial results are added up first."""
+    def of_hops(self, hops: Hops, itemsize: int, is_awaited: bool, sharing: Sharing = ALONE) -> Terms:
         sending = overlapping = traffic = 0.0
         for hop in hops:
             for send in hop.sends():
                 width = itemsize if send.dtype is None else send.dtype.itemsize
-                size, share = (
-                    send.elements * width,
-                    sharers if send.kind in (ALL_REDUCE, REDUCE_SCATTER) else 1,
-                )
+                size = send.elements * width
+                share, company = sharing if send.kind in (ALL_REDUCE, REDUCE_SCATTER) else ALONE
                 latency, per_byte, per_byte_blocking = self._price(send.kind, send.axes)
-                calls = 1 if is_awaited else min(1, max(size / COMBINED_BYTES, _LEAST_SHARE_OF_A_CALL))
+                least = share / max(share, company) if is_awaited else _LEAST_SHARE_OF_A_CALL
+                calls = min(1, max(size / COMBINED_BYTES, least))
                 waiting, moving = latency * calls, per_byte * size
                 sending += (waiting + moving + per_byte_blocking * size) / share
                 overlapping += (
                     moving * self.chip.efficiency.pipelining if is_awaited else waiting + moving
                 ) / share
                 traffic += send.bytes_sent(width) * _passes(send.kind)
-        return 0, sending, overlapping, traffic
+        return 0, 0, sending, overlapping, traffic
