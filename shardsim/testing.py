@@ -9,7 +9,7 @@ import jax
 from shardsim.cost.units import read_quantity
 from shardsim.errors import ShardsimError, unknown
 from shardsim.layout.axes import effective
-from shardsim.layout.mesh import MeshLike, mesh_shapes
+from shardsim.layout.mesh import Mesh, MeshLike, mesh_shapes
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.infer import OpStep
 from shardsim.planning.plan import Plan
@@ -21,7 +21,7 @@ from shardsim.runtime.run import plan_of
 from shardsim.verify.check import check
 from shardsim.verify.report import Report
 from shardsim.verify.rule_check import RuleReport, verify_rule
-from shardsim.verify.rule_check.reading import is_layout, read_mesh, read_tensor
+from shardsim.verify.rule_check.reading import is_layout, read_tensor
 
 __all__ = [
     "assert_bytes_within",
@@ -40,20 +40,17 @@ KINDS = (hops.ALL_REDUCE, hops.ALL_GATHER, hops.REDUCE_SCATTER, hops.ALL_TO_ALL,
 _MOST_LISTED = 8
 
 
-def make_mesh(shape: MeshLike | str) -> jax.sharding.Mesh:
+def make_mesh(shape: MeshLike) -> jax.sharding.Mesh:
     """A JAX mesh such as `"2x4"` or `{"data": 8}`: on accelerators if there are enough, else on the CPU."""
-    mesh = read_mesh(shape)
+    mesh = Mesh.of(shape)
     return devices_for(mesh).mesh.update(axis_types=mesh.axis_types)
 
 
-def over_meshes(*shapes: MeshLike | str, devices: int | None = None, axes: Sequence[str] = ("x", "y")) -> Any:
+def over_meshes(*shapes: MeshLike, devices: int | None = None, axes: Sequence[str] = ("x", "y")) -> Any:
     """Runs a test once for each shape of its `mesh` fixture, and for each way to put `devices` on `axes`."""
     import pytest
 
-    names = [axes] if isinstance(axes, str) else list(axes)
-    meshes = [
-        read_mesh(shape) for shape in (*shapes, *(() if devices is None else mesh_shapes(devices, names)))
-    ]
+    meshes = [Mesh.of(shape) for shape in (*shapes, *(() if devices is None else mesh_shapes(devices, axes)))]
     if not meshes:
         raise ShardsimError("over_meshes needs shapes, as in over_meshes('2x4', '8'), or devices=8.")
     return pytest.mark.parametrize("mesh", meshes, indirect=True, ids=str)

@@ -1,15 +1,17 @@
+import json
 import random
-import string
+import re
 
 import jax
 import numpy as np
 import pytest
+from garbling import garbled
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from random_programs import random_spec
 
 import shardsim as ss
-from shardsim.layout.notation import parse_mesh
+from shardsim.layout.mesh import MOST_DEVICES, count_mesh_shapes
 
 MESH = ss.Mesh({"x": 2, "y": 3})
 
@@ -34,7 +36,16 @@ def test_notations_convert_without_loss(seed):
 
 
 @pytest.mark.parametrize(
-    "text", ["f32[]", "i64[7/x/y]", "bool[8,6/y]{or:x}", "c64[0,4]{sum:x,y}", "float8_e4m3fn[3]"]
+    "text",
+    [
+        "f32[]",
+        "i64[7/x/y]",
+        "bool[8,6/y]{or:x}",
+        "c64[0,4]{sum:x,y}",
+        "f8e4m3fn[3]",
+        "pred[2]",
+        "key<fry>[2/x]",
+    ],
 )
 def test_text_reads_back(text):
     tensor = ss.Tensor(text).on(MESH)
@@ -47,21 +58,34 @@ def test_partial_axes_may_be_given_by_index():
 
 def test_text_may_be_typed_loosely():
     assert ss.Tensor(" 64 / y , 32/#0, ").on(MESH) == ss.Tensor("float32[64/y,32/x]").on(MESH)
+    assert ss.Tensor("(64, 32)") == ss.Tensor(np.array([64, 32]))
 
 
-def test_garbled_text_is_read_or_refused():
-    pick, read = random.Random(0), 0
-    for _ in range(3000):
-        text = list('f32[64/x:(1)2/"y",32]{sum:z}')
-        for _ in range(pick.randint(1, 3)):
-            text[pick.randrange(len(text))] = pick.choice(["", *string.printable])
+@pytest.mark.parametrize(
+    ("read", "texts"),
+    [
+        (
+            lambda text: ss.Tensor(text).on({"x": 4, "y": 3, "z": 2}),
+            ['f32[64/x:(1)2/"y",32]{sum:z}', "(8/y, 6)", "4/z/x,0,1", "bf16[]{max:x,y}"],
+        ),
+        (ss.Mesh, ["data=8, model=4", "2x3x4", '{"a b": 2, "c": 16}', "[4, 2]"]),
+    ],
+    ids=["tensors", "meshes"],
+)
+def test_garbled_text_is_refused_or_read_in_full(read, texts):
+    pick, accepted = random.Random(0), 0
+    for _ in range(4000):
+        text = garbled(pick, pick.choice(texts))
         try:
-            tensor = ss.Tensor("".join(text)).on({"x": 4, "y": 3, "z": 2})
+            value = read(text)
         except ss.ShardsimError:
             continue
-        read += 1
-        assert ss.Tensor(str(tensor)).on(tensor.mesh) == tensor
-    assert read > 20
+        accepted += 1
+        assert read(str(value)) == value
+        sizes = value.shape.values() if isinstance(value, ss.Mesh) else value.shape
+        typed = iter(re.findall(r"\d+", text))
+        assert all(any(int(number) == size for number in typed) for size in sizes), text
+    assert accepted > 200
 
 
 def test_a_view_that_cannot_hold_the_layout_raises():
@@ -94,14 +118,35 @@ def test_partial_sums_on_explicit_axes_are_unreduced_specs():
 
 
 @pytest.mark.parametrize(
-    "text", ["2x3", "2,3", " 2 X 3 ", "2\u00d73", "x=2,y=3", "x=2, y=3", "x:2 y:3", "x = 2,y = 3,"]
+    "typed",
+    [
+        *("2x3", "2,3", " 2 X 3 ", "2\u00d73", "2*3", "2 3", "(2, 3)", "[2,3,]", "2\u00a0x\u00a03\r\n"),
+        *(
+            "x=2,y=3",
+            "x=2, y=3",
+            "x:2 y:3",
+            "x = 2,y = 3,",
+            "x=2; y=3",
+            '{"x": 2, "y": 3}',
+            "{'x': 2, 'y': 3}",
+        ),
+        {np.str_("x"): np.int64(2), "y": np.array(3, np.uint8)},
+    ],
 )
-def test_meshes_as_people_type_them(text):
-    assert parse_mesh(text) == {"x": 2, "y": 3}
+def test_meshes_as_people_type_them(typed):
+    mesh = ss.infer("relu", "4/y", mesh=typed).mesh
+    assert (mesh, repr(mesh)) == (MESH, "Mesh({'x': 2, 'y': 3})")
 
 
 def test_every_mesh_shape():
-    assert [tuple(mesh.values()) for mesh in ss.mesh_shapes(6, "ab")] == [(1, 6), (2, 3), (3, 2), (6, 1)]
+    assert [tuple(mesh.values()) for mesh in ss.mesh_shapes(6, "a,b")] == [(1, 6), (2, 3), (3, 2), (6, 1)]
+    assert json.dumps(ss.mesh_shapes(np.int64(8), "model")) == '[{"model": 8}]'
+    assert len(ss.mesh_shapes(360, [*"abcd"])) == count_mesh_shapes(360, [*"abcd"]) == 20 * 10 * 4
+
+
+def test_predicting_takes_the_largest_mesh():
+    step = ss.infer("matmul", "8,65536/x", "65536/x,256/y", mesh="65536x256", policy="xla")
+    assert (step.mesh.size, str(step.outputs[0])) == (MOST_DEVICES, "f32[8,256/y]{sum:x}")
 
 
 @pytest.mark.parametrize(
@@ -125,8 +170,26 @@ def test_every_mesh_shape():
         (lambda: ss.Mesh({"x": 2}, [1, 1]), "distinct"),
         (lambda: ss.Mesh({"x": 2}, np.arange(3)), "give 2 ids"),
         (lambda: ss.Mesh.of((2, 3)), "not a mesh"),
-        (lambda: parse_mesh("x=2,x=3"), "twice"),
-        (lambda: parse_mesh("x=-2"), "Cannot read"),
+        (lambda: ss.Mesh({"x": np.array([2, 3])}), "whole number"),
+        (lambda: ss.Mesh("2x2", [[0, 1], [2]]), "give 4 ids"),
+        (lambda: ss.Mesh("x=2,x=3"), "twice"),
+        (lambda: ss.Mesh("x=-2"), "Cannot read"),
+        (lambda: ss.Mesh("4,096"), "thousands separators"),
+        (lambda: ss.Mesh("data=8,192"), "thousands separators"),
+        (lambda: ss.Mesh("2x2x2x2x2"), "5 sizes"),
+        (lambda: ss.Mesh("9" * 5000), "Cannot read"),
+        (lambda: ss.Mesh({"x": 10**12}), "limit is 16,777,216"),
+        (lambda: ss.Mesh({f"a{i}": 1 for i in range(33)}), "1 to 32 axes"),
+        (lambda: ss.mesh_shapes(10**30, "a,b"), "from 1 to 16,777,216"),
+        (lambda: ss.mesh_shapes(2**24, [*"abcdefghijkl"]), "limit is 100,000"),
+        (lambda: ss.mesh_shapes(4, "a,a"), "repeat a name"),
+        (lambda: ss.Tensor("1,024/x"), "thousands separators"),
+        (lambda: ss.Tensor("4{sum:x}", reduction="max"), "text alone"),
+        (lambda: ss.Tensor((4,), {"x": 0}), "not a layout"),
+        (lambda: ss.Tensor((4,), dtype=None), "Unknown dtype"),
+        (lambda: ss.Tensor((4,), dtype=["f32"]), "Unknown dtype"),
+        (lambda: ss.Tensor("b[4]"), "Unknown dtype"),
+        (lambda: ss.Tensor("f128[4]"), "Unknown dtype"),
     ],
 )
 def test_bad_layouts_name_the_cause(make, message):

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +12,19 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
 from shardsim.errors import ShardingError, unknown
-from shardsim.layout.axes import Axes, Axis, joined
+from shardsim.layout.axes import Axes, Axis, count, joined
+from shardsim.layout.notation import format_axis, parse_mesh
 from shardsim.shown import Shown
+
+MOST_DEVICES = 2**24
+MOST_AXES = 32
+"""NumPy iterates over no more dimensions, so a JAX mesh can have no more."""
+MOST_SHAPES = 100_000
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Mesh(Shown):
-    """Axis sizes by name, major first: `Mesh({"x": 2, "y": 3})`.
+    """Axis sizes by name, major first: `Mesh({"x": 2, "y": 3})` or `Mesh("x=2,y=3")`.
 
     `process_ids` says which process sits at each position, flat or nested like the mesh.
     `explicit` names the axes that JAX is to treat as `AxisType.Explicit`.
@@ -31,11 +37,9 @@ class Mesh(Shown):
     """The JAX mesh that this one was made from, if that had devices."""
 
     def __init__(
-        self, sizes: Mapping[str, int], process_ids: Any = None, explicit: Sequence[str] = ()
+        self, sizes: Mapping[str, int] | str, process_ids: Any = None, explicit: Sequence[str] = ()
     ) -> None:
-        axes = tuple(_checked_axis(name, size) for name, size in sizes.items())
-        if not axes:
-            raise ShardingError('A mesh needs at least one axis. For one device, pass {"x": 1}.')
+        axes, explicit = _checked_axes(sizes), _names(explicit)
         vars(self).update(axes=axes, explicit=frozenset(explicit), _ids=_checked_ids(process_ids, axes))
         for name in explicit:
             self.axis(name)
@@ -55,9 +59,7 @@ class Mesh(Shown):
             ours = Mesh(mesh.shape, mesh.device_ids, explicit)
             vars(ours)["concrete"] = mesh
             return ours
-        if isinstance(mesh, Mapping):
-            return Mesh(mesh)
-        raise ShardingError(f'{mesh!r} is not a mesh. Pass axis sizes, as in mesh={{"x": 2, "y": 3}}.')
+        return Mesh(mesh)
 
     @functools.cached_property
     def shape(self) -> Mapping[str, int]:
@@ -126,7 +128,7 @@ class Mesh(Shown):
         return AbstractMesh(tuple(self.shape.values()), self.axis_names, self.axis_types)
 
     def __str__(self) -> str:
-        return ",".join(f"{axis.name}={axis.size}" for axis in self.axes)
+        return ",".join(f"{format_axis(axis.name)}={axis.size}" for axis in self.axes)
 
     def __repr__(self) -> str:
         ids = f", process_ids={list(self._ids)}" if self._ids else ""
@@ -134,21 +136,40 @@ class Mesh(Shown):
         return f"Mesh({self.shape}{ids}{explicit})"
 
 
-MeshLike = Mesh | Mapping[str, int] | jax.sharding.Mesh | AbstractMesh
+MeshLike = Mesh | Mapping[str, int] | str | jax.sharding.Mesh | AbstractMesh
 
 
 def mesh_shapes(devices: int, axes: Sequence[str]) -> list[dict[str, int]]:
     """Every way to arrange `devices` on the named axes, sizes of 1 included."""
-    if devices < 1 or not axes:
+    names, total = _names(axes), count_mesh_shapes(devices, axes)
+    if total > MOST_SHAPES:
         raise ShardingError(
-            f"Cannot arrange {devices} devices on {len(axes)} axes; give at least one of each."
+            f"{devices:,} devices on {len(names)} axes make {total:,} meshes, and the limit is "
+            f"{MOST_SHAPES:,}. Use fewer axes."
         )
-    first, *others = axes
-    if not others:
-        return [{first: devices}]
-    small = [size for size in range(1, math.isqrt(devices) + 1) if devices % size == 0]
-    sizes = sorted({*small, *(devices // size for size in small)})
-    return [{first: size} | rest for size in sizes for rest in mesh_shapes(devices // size, others)]
+    started: list[tuple[tuple[int, ...], int]] = [((), operator.index(devices))]
+    for _ in names[1:]:
+        started = [((*sizes, size), left // size) for sizes, left in started for size in _divisors(left)]
+    return [dict(zip(names, (*sizes, left))) for sizes, left in started]
+
+
+def count_mesh_shapes(devices: int, axes: Sequence[str]) -> int:
+    """How many `mesh_shapes` there are, found without listing them. Checks both arguments."""
+    names, number = _names(axes), _whole_number(devices)
+    if not 1 <= number <= MOST_DEVICES:
+        raise ShardingError(f"devices is {devices!r}; give a whole number from 1 to {MOST_DEVICES:,}.")
+    if len(_checked_axes(dict.fromkeys(names, 1))) < len(names):
+        raise ShardingError(f"The axes {names} repeat a name; give each once.")
+    ways = dict.fromkeys(_divisors(number), 1)
+    for _ in names[1:]:
+        ways = {left: sum(ways[size] for size in _divisors(left)) for left in ways}
+    return ways[number]
+
+
+@functools.lru_cache(maxsize=1024)
+def _divisors(number: int) -> list[int]:
+    small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
+    return sorted({*small, *(number // size for size in small)})
 
 
 @functools.lru_cache(maxsize=256)
@@ -157,22 +178,48 @@ def _shared_mesh(*sizes: tuple[str, int]) -> Mesh:
     return Mesh(dict(sizes))
 
 
-def _checked_axis(name: object, size: Any) -> Axis:
-    if not isinstance(name, str) or not name:
-        raise ShardingError(f"A mesh axis is named {name!r}; name each with a non-empty string.")
-    if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
-        raise ShardingError(f"Mesh axis {name!r} has size {size!r}; give a whole number of 1 or more.")
-    return Axis(name, operator.index(size))
+def _names(names: Iterable[str]) -> list[str]:
+    """A string is names with commas between them, never letters."""
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names)
+
+
+def _whole_number(value: Any) -> int:
+    """0 if it is none."""
+    try:
+        return 0 if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        return 0
+
+
+def _checked_axes(sizes: object) -> Axes:
+    sizes = parse_mesh(sizes) if isinstance(sizes, str) else sizes
+    if not isinstance(sizes, Mapping):
+        raise ShardingError(f'{sizes!r} is not a mesh. Pass axis sizes, as in {{"x": 2, "y": 3}} or "2x3".')
+    if not 1 <= len(sizes) <= MOST_AXES:
+        raise ShardingError(
+            f'A mesh has 1 to {MOST_AXES} axes, not {len(sizes)}. For one device, pass {{"x": 1}}.'
+        )
+    for name, size in sizes.items():
+        if not isinstance(name, str) or not name:
+            raise ShardingError(f"A mesh axis is named {name!r}; name each with a non-empty string.")
+        if _whole_number(size) < 1:
+            raise ShardingError(f"Mesh axis {name!r} has size {size!r}; give a whole number of 1 or more.")
+    axes = tuple(Axis(str(name), operator.index(size)) for name, size in sizes.items())
+    if count(axes) > MOST_DEVICES:
+        raise ShardingError(
+            f"This mesh has {count(axes):,} devices, and the limit is {MOST_DEVICES:,}. "
+            "Give each axis a count of devices, not the size of what it splits."
+        )
+    return axes
 
 
 def _checked_ids(process_ids: Any, axes: Axes) -> tuple[int, ...] | None:
     if process_ids is None:
         return None
-    ids, shape = np.asarray(process_ids), tuple(axis.size for axis in axes)
-    size = math.prod(shape)
+    ids, shape, size = np.asarray(process_ids, object), tuple(axis.size for axis in axes), count(axes)
     if ids.shape not in (shape, (size,)):
         raise ShardingError(f"process_ids has shape {ids.shape}; give {size} ids, flat or shaped {shape}.")
-    if ids.dtype.kind not in "iu" or ids.min() < 0 or len(np.unique(ids)) < size:
+    if len({each for each in ids.flat if isinstance(each, int | np.integer) and each >= 0}) < size:
         raise ShardingError(f"process_ids {ids.tolist()} must be distinct whole numbers, none negative.")
-    flat = tuple(ids.ravel().tolist())
+    flat = tuple(map(int, ids.flat))
     return None if flat == tuple(range(size)) else flat

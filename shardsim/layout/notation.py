@@ -14,11 +14,14 @@ AxisRef = Axis | str | int
 
 _PLAIN = r"[^\W\d][\w.-]*"
 _NAME = rf'(?:{_PLAIN}|"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{{4}})+")'
-_AXIS = rf"(?:#\d+|{_NAME}(?::\(\d+\)\d+)?)"
-_DIM = rf"\d+(?:\s*/\s*{_AXIS})*"
+_NUMBER = r"(?!0\d)\d{1,19}"  # a leading zero would let 1,024 pass for two sizes
+_AXIS = rf"(?:#{_NUMBER}|{_NAME}(?::\({_NUMBER}\){_NUMBER})?)"
+_DIM = rf"{_NUMBER}(?:\s*/\s*{_AXIS})*"
 _DIMS = rf"\s*(?:{_DIM}(?:\s*,\s*{_DIM})*\s*(?:,\s*)?)?"
 _OWED = rf"\{{\s*(?P<reduction>\w+)\s*:\s*(?P<owed>{_AXIS}(?:\s*,\s*{_AXIS})*)\s*\}}"
-_TENSOR = re.compile(rf"(?:(?P<dtype>\w*)\s*\[(?P<dims>{_DIMS})\]|(?P<bare>(?=\d){_DIMS}))\s*(?:{_OWED})?")
+_TYPED = rf"(?P<dtype>[\w<>]*)\s*\[(?P<dims>{_DIMS})\]"
+_TENSOR = re.compile(rf"(?:{_TYPED}|\((?P<tuple>{_DIMS})\)|(?P<bare>(?=\d){_DIMS}))\s*(?:{_OWED})?")
+_SIZED_AXIS = rf"({_NAME}|'{_PLAIN}')\s*[=:]\s*({_NUMBER})"
 
 
 class Parsed(NamedTuple):
@@ -54,9 +57,10 @@ def parse_tensor(text: str) -> Parsed:
     if not match:
         raise ShardingError(
             f"Cannot read {text!r} as a tensor. Write each size with the mesh axes that split it, "
-            "as in f32[64/x,32], 64/x/y,32 or f32[64,48/y]{sum:x}."
+            f"as in f32[64/x,32], 64/x/y,32 or f32[64,48/y]{{sum:x}}.{_about_separators(text)}"
         )
-    dims = [dim.partition("/") for dim in re.findall(_DIM, match["dims"] or match["bare"] or "")]
+    listed = match["dims"] or match["tuple"] or match["bare"] or ""
+    dims = [dim.partition("/") for dim in re.findall(_DIM, listed)]
     return Parsed(
         tuple(int(size) for size, _, _ in dims),
         tuple(_parse_axes(axes) for _, _, axes in dims),
@@ -75,19 +79,35 @@ def _parse_axis(text: str) -> AxisRef:
         return int(text[1:])
     if part := re.fullmatch(rf"({_NAME}):\((\d+)\)(\d+)", text):
         # How much of the axis comes after the part is known only once it is bound to a mesh.
-        return Axis(str(_parse_axis(part[1])), int(part[3]), int(part[2]), after=0)
-    return json.loads(text, strict=False) if text.startswith('"') else text
+        return Axis(_parse_name(part[1]), int(part[3]), int(part[2]), after=0)
+    return _parse_name(text)
+
+
+def _parse_name(text: str) -> str:
+    return json.loads(text, strict=False) if text.startswith('"') else text.strip("'")
 
 
 def parse_mesh(text: str, names: Sequence[str] = "xyzw") -> dict[str, int]:
-    """Reads `x=2,y=3`, or sizes alone (`2x3`, `2,3`), which take `names` in order."""
-    sizes = re.split(r"\s*[xX\u00d7*,]\s*", text.strip())
-    if all(size.isdecimal() for size in sizes) and len(sizes) <= len(names):
+    """Reads `x=2,y=3`, a printed dict, or sizes alone (`2x3`, `2,3`), which take `names` in order."""
+    bare = re.sub(r"(?s)^(?:\((.*)\)|\[(.*)\]|\{(.*)\})$", r"\1\2\3", text.strip()).strip()
+    sizes = re.split(r"\s*[xX\u00d7*,]\s*|\s+", bare.removesuffix(",").rstrip())
+    if all(re.fullmatch(_NUMBER, size) for size in sizes):
+        if len(sizes) > len(names):
+            raise ShardingError(
+                f"Mesh {text!r} has {len(sizes)} sizes, and there are names for {len(names)} "
+                f"({', '.join(names)}). Name each axis, as in data=8,model=4."
+            )
         return dict(zip(names, map(int, sizes)))
-    pair = rf"({_PLAIN})\s*[=:]\s*(\d+)"
-    pairs = re.findall(pair, text)
-    if not re.fullmatch(rf"\s*(?:{pair}(?:[\s,]+|$))+", text):
-        raise ShardingError(f"Cannot read {text!r} as a mesh. Write data=8,model=4, or sizes alone: 2x3.")
+    if not re.fullmatch(rf"(?:{_SIZED_AXIS}(?:[\s,;]+|$))+", bare):
+        raise ShardingError(
+            f"Cannot read {text!r} as a mesh. Write data=8,model=4, or sizes alone: 2x3."
+            f"{_about_separators(text)}"
+        )
+    pairs = [(_parse_name(name), int(size)) for name, size in re.findall(_SIZED_AXIS, bare)]
     if len(dict(pairs)) < len(pairs):
         raise ShardingError(f"Mesh {text!r} names an axis twice; give each axis its own name.")
-    return {name: int(size) for name, size in pairs}
+    return dict(pairs)
+
+
+def _about_separators(text: str) -> str:
+    return " Leave out thousands separators." if re.search(r"\d[,._ ]0\d\d|=\d+,\d{3}", text) else ""

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NoReturn
 
 import jax
@@ -46,7 +46,7 @@ class Tensor(Shown):
         mesh: MeshLike | None = None,
     ) -> None:
         if isinstance(shape, str):
-            if layout is not None or _read_refs(partial) or dtype != "float32":
+            if layout is not None or _read_refs(partial) or (dtype, reduction) != ("float32", "sum"):
                 raise ShardingError(f"{shape!r} already gives the layout and dtype; pass the text alone.")
             shape, dims, dtype, partial, reduction = parse_tensor(shape)
         else:
@@ -207,7 +207,7 @@ def read_layout(layout: Any, shape: Shape) -> tuple[Refs, ...]:
     if layout is None:
         return algebra.replicated(len(shape))
     is_spec = isinstance(layout, PartitionSpec)
-    if not is_spec and (isinstance(layout, str) or not isinstance(layout, Iterable)):
+    if not is_spec and (isinstance(layout, str | Mapping | Set) or not isinstance(layout, Iterable)):
         raise ShardingError(
             f"{layout!r} is not a layout. Pass a dims_mapping, as in [0, -1], or P('x', None)."
         )
@@ -259,7 +259,7 @@ def _resolve_part(part: Axis, mesh: Mesh) -> Axis:
 def _read_refs(entry: Any) -> Refs:
     if isinstance(entry, Axis | str):
         return (entry,)
-    if isinstance(entry, tuple | list | set | frozenset):
+    if isinstance(entry, tuple | list | Set) or getattr(entry, "ndim", 0):
         return tuple([ref for item in entry for ref in _read_refs(item)])
     if entry is None:
         return ()

@@ -1,17 +1,12 @@
-"""Reads meshes and layouts in whichever notation a rule or a test has written them."""
+"""Reads layouts in whichever notation a rule or a test has written them."""
 
 from typing import Any
 
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardsim.layout.axes import Shape
-from shardsim.layout.mesh import Mesh, MeshLike
-from shardsim.layout.notation import parse_mesh
+from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
-
-
-def read_mesh(mesh: MeshLike | str) -> Mesh:
-    return Mesh.of(parse_mesh(mesh) if isinstance(mesh, str) else mesh)
 
 
 def is_layout(value: Any) -> bool:

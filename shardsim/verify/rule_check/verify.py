@@ -16,7 +16,6 @@ from shardsim.verify.rule_check import subjects
 from shardsim.verify.rule_check.blocks import DIVISIBLE
 from shardsim.verify.rule_check.cases import Case, Cases, Draw, Types
 from shardsim.verify.rule_check.misses import MOST_USES, Misses
-from shardsim.verify.rule_check.reading import read_mesh
 from shardsim.verify.rule_check.report import RuleReport
 from shardsim.verify.rule_check.rules import Factors, Form, Inference, parse_factors
 from shardsim.verify.rule_check.search import Search
@@ -33,7 +32,7 @@ def verify_rule(
     fn: Callable[..., Any] | str,
     rule: str | Callable[..., Any] | None,
     *inputs: Any,
-    meshes: Sequence[MeshLike | str] | None = None,
+    meshes: Sequence[MeshLike] | None = None,
     reverse: bool = False,
     uneven: str = "pad",
     partial_inputs: Sequence[str] = (),
@@ -154,7 +153,7 @@ def _op_at(subject: subjects.Subject, kernel: Kernel | None) -> Callable[[Case],
 def _affordable(meshes: Any, cases: Cases, form: Form, report: RuleReport) -> list[Mesh]:
     """Smallest first. A default mesh with too many layouts is left out; one asked for is refused."""
     listed = MESHES if meshes is None else meshes if isinstance(meshes, tuple | list) else [meshes]
-    read = list(map(read_mesh, listed))
+    read = list(map(Mesh.of, listed))
     if not read or not all(1 < mesh.size <= MOST_DEVICES and len(mesh.spanning_axes) <= 3 for mesh in read):
         raise ShardsimError(
             f"Give meshes of one to three axes and 2 to {MOST_DEVICES} devices, as in meshes=['2', '2x3']."
