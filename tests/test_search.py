@@ -190,6 +190,19 @@ def test_the_function_needs_no_mesh_context():
     np.testing.assert_allclose(loss, step(*values)[2], rtol=1e-5)
 
 
+def test_the_function_is_traced_once_for_all_meshes():
+    calls = []
+
+    def counted(x, up, down):
+        calls.append(x)
+        return mlp(x, up, down)
+
+    args = array(6, 4096), array(4096, 4098), array(4098, 4096)
+    found = ss.search(counted, *args, devices=4, chip=NO_LATENCY, out_specs=P())
+    assert (found.mesh, len(calls)) == (GRID, 1)
+    assert ss.check(found.plan, compare_values=False).layouts_match
+
+
 def test_fixed_layouts_stay_fixed():
     def pinned(x, up, down):
         return jax.lax.with_sharding_constraint(x @ up, P("y", "x")) @ down

@@ -40,7 +40,7 @@ def awaited_values(program: Program) -> set[Value]:
 
 @Program.derives
 def stages_of(program: Program) -> list[int]:
-    """For each node, the most reductions on any path up to its results. Those of one stage are independent."""
+    """For each node, the most reductions on a path to its results. Those of one stage are independent."""
     of_value, of_node = [0] * len(program.types), []
     for node in program.nodes:
         stage = max([of_value[value] for value in node.inputs], default=0) + is_reduction(node.op)

@@ -169,6 +169,11 @@ def _like_original(program: Program, rewrite: Callable[[Program], Flat]) -> Call
     return function
 
 
+def moved_to(program: Program, mesh: Mesh) -> Program:
+    """The same trace, for another mesh. The function must know nothing of either one's axes."""
+    return dataclasses.replace(program, traced=dataclasses.replace(_traced(program), mesh=mesh))
+
+
 def retraced(program: Program, again: Program) -> Program:
     """`again`, a trace on another mesh, if sites mean in it what they mean in `program`."""
     if [node.op.results for node in again.nodes] != [node.op.results for node in program.nodes]:

@@ -66,6 +66,14 @@ def constraints_at(program: Program, mesh: Mesh, sites: Sequence[Site], layout: 
     ]
 
 
+def merged(constraints: Iterable[Constraint]) -> list[Constraint]:
+    """Those that read the same become one."""
+    sites: defaultdict[Constraint, list[Site]] = defaultdict(list)
+    for constraint in constraints:
+        sites[constraint._replace(sites=())] += constraint.sites
+    return [constraint._replace(sites=tuple(sorted(set(own)))) for constraint, own in sites.items()]
+
+
 def specs_by_site(constraints: Iterable[Constraint]) -> dict[Site, PartitionSpec]:
     return {site: constraint.spec for constraint in constraints for site in constraint.sites}
 

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import prod
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from shardsim.explore.search.candidates import Candidate, Reread, Score
-from shardsim.explore.search.constraints import Constraint, constraints_at
+from shardsim.explore.search.constraints import Constraint, constraints_at, merged
+from shardsim.explore.search.prices import traffic_of
 from shardsim.explore.search.task import Clock, Task
 from shardsim.layout.axes import nameable
 from shardsim.layout.mesh import Mesh
@@ -30,7 +32,6 @@ class Trials:
         self, task: Task, mesh: Mesh, in_pins: Sequence[Pin | None], out_pins: Sequence[Pin | None]
     ) -> None:
         self.task, self.mesh, self.in_pins, self.out_pins = task, mesh, in_pins, out_pins
-        self._scores: dict[frozenset[Constraint], Score] = {}
         self._rereading = functools.lru_cache(maxsize=4)(self._with_operands)
 
     def plan(self, constraints: Sequence[Constraint]) -> Plan:
@@ -45,11 +46,6 @@ class Trials:
         program = dataclasses.replace(program, pins=program.pins | pins)
         return plan_like_xla(program, self.mesh, self.in_pins, self.out_pins)
 
-    def score(self, constraints: Sequence[Constraint]) -> Score:
-        if (key := frozenset(constraints)) not in self._scores:
-            self._scores[key] = Score.of(self.plan(constraints), self.task)
-        return self._scores[key]
-
     def _with_operands(self, constraints: tuple[Constraint, ...]) -> Program:
         pins = {site: Pin(c.tensor.layout) for c in constraints for site in c.sites}
         program = with_constrained_operands(self.task.program, pins) if pins else self.task.program
@@ -57,52 +53,67 @@ class Trials:
         return program
 
 
-def place(candidate: Candidate, trials: Trials, clock: Clock) -> tuple[list[Constraint], Score]:
-    """Adds constraints where propagation strays, then drops each that turns out not to matter."""
+class Placed(NamedTuple):
+    candidate: Candidate
+    trials: Trials
+    constraints: list[Constraint]
+    score: Score
+
+
+def place(candidate: Candidate, clock: Clock) -> Placed:
+    """Adds constraints until propagation no longer strays, or no constraint can reach where it does."""
     task = candidate.task
+    trials = Trials(task, candidate.mesh, candidate.in_pins, candidate.out_pins)
 
-    def fewest(items: Sequence[Item], score_of: Callable[[Sequence[Item]], Score], aim: Score) -> list[Item]:
-        if not items or _is_as_good(score_of([]), aim, task):
-            return []
-        kept = list(items)
-        for item in reversed(items):
-            others = [other for other in kept if other is not item]
-            if others and not clock.is_up() and _is_as_good(score_of(others), aim, task):
-                kept = others
-        return kept
-
-    def by_rereads(groups: Iterable[list[Reread]]) -> Score:
-        return Score.of(candidate.plan_with(reread for group in groups for reread in group), task)
+    def suffice(groups: Iterable[list[Reread]]) -> bool:
+        return _is_as_good(candidate.plan_with(itertools.chain(*groups)), candidate.score, task)
 
     of_one_view = _grouped(candidate.rereads, lambda reread: reread.kind.views[reread.position])
-    needed = [reread for group in fewest(of_one_view, by_rereads, candidate.score) for reread in group]
-    on_operands, on_results = operand_constraints(candidate, needed), list[Constraint]()
-    while True:
-        plan = trials.plan(on_operands + on_results)
-        score = Score.of(plan, task)
-        more = [] if _is_as_good(score, candidate.score, task) else corrections(candidate, plan)
-        if set(more) <= set(on_results):
+    constraints = operand_constraints(candidate, itertools.chain(*_fewest(of_one_view, suffice, clock)))
+    while not _is_as_good(plan := trials.plan(constraints), candidate.score, task):
+        more = [constraint for constraint in corrections(candidate, plan) if constraint not in constraints]
+        if not more:
             break
-        on_results = list(dict.fromkeys(on_results + more))
+        constraints += more
+    return Placed(candidate, trials, merged(constraints), Score.of(plan, task))
+
+
+def needed_constraints(placed: Placed, clock: Clock) -> list[Constraint]:
+    """In program order, without those that turn out not to matter."""
+    trials, task = placed.trials, placed.candidate.task
+    on_operands = [constraint for constraint in placed.constraints if constraint.operand is not None]
+    on_results = [constraint for constraint in placed.constraints if constraint.operand is None]
+
+    def suffice(constraints: Sequence[Constraint]) -> bool:
+        return _is_as_good(trials.plan(constraints), placed.score, task)
+
     if len(task.program.nodes) > _MOST_NODES_TO_REBUILD:
-        constraints = on_operands + fewest(
-            on_results, lambda some: trials.score([*on_operands, *some]), score
-        )
+        needed = on_operands + _fewest(on_results, lambda some: suffice([*on_operands, *some]), clock)
     else:  # twice, since dropping one can free another
-        constraints = fewest(fewest(on_results + on_operands, trials.score, score), trials.score, score)
-    constraints.sort(key=lambda constraint: constraint.sites[0].node)
-    return constraints, trials.score(constraints)
+        needed = _fewest(_fewest(on_results + on_operands, suffice, clock), suffice, clock)
+    return sorted(needed, key=lambda constraint: constraint.sites[0].node)
+
+
+def _fewest(items: Sequence[Item], suffice: Callable[[Sequence[Item]], bool], clock: Clock) -> list[Item]:
+    if not items or suffice([]):
+        return []
+    kept = list(items)
+    for item in reversed(items):
+        others = [other for other in kept if other is not item]
+        if others and not clock.is_up() and suffice(others):
+            kept = others
+    return kept
 
 
 def operand_constraints(candidate: Candidate, rereads: Iterable[Reread]) -> list[Constraint]:
     task = candidate.task
-    return [
+    return merged(
         constraint
         for kind, position, layout in rereads
         for constraint in constraints_at(
             task.program, candidate.mesh, [Site(node, position) for node in task.census.nodes[kind]], layout
         )
-    ]
+    )
 
 
 def corrections(candidate: Candidate, plan: Plan, most_per_group: int = 1) -> list[Constraint]:
@@ -131,7 +142,11 @@ def corrections(candidate: Candidate, plan: Plan, most_per_group: int = 1) -> li
     return found
 
 
-def _is_as_good(score: Score, aim: Score, task: Task) -> bool:
+def _is_as_good(plan: Plan, aim: Score, task: Task) -> bool:
+    """Traffic is the quickest to work out, and fails most often."""
+    if not aim._replace(traffic=traffic_of(plan)).is_near(aim):
+        return False
+    score = Score.of(plan, task)
     return score.is_near(aim) and score.peak <= max(aim.peak, task.chip.memory)
 
 

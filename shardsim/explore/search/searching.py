@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardsim.cost.chip_files import ChipLike
 from shardsim.cost.estimate import Estimate
 from shardsim.errors import ShardingError, ShardsimError
 from shardsim.explore.search.answer import Found
 from shardsim.explore.search.asking import limited_chip, meshes_to_try, shaped_like, traced_for
-from shardsim.explore.search.candidates import Candidate, Score, ranked
-from shardsim.explore.search.constraints import Constraint, short_spec, specs_by_site
+from shardsim.explore.search.candidates import Score, ranked
+from shardsim.explore.search.constraints import short_spec, specs_by_site
 from shardsim.explore.search.contest import Contest
-from shardsim.explore.search.placing import Trials, place
+from shardsim.explore.search.placing import Placed, needed_constraints, place
 from shardsim.explore.search.runners_up import runners_up
 from shardsim.explore.search.task import Clock, Task
 from shardsim.garbage import collecting_rarely
@@ -20,7 +20,7 @@ from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.planning.predict import predict
 from shardsim.planning.step import format_bytes
 from shardsim.program import annotations
-from shardsim.program.constraining import constrained, retraced
+from shardsim.program.constraining import constrained, moved_to, retraced
 from shardsim.program.graph import Program
 
 _MOST_PLACED = 4
@@ -32,12 +32,6 @@ class NothingFits(ShardsimError):
     def __init__(self, message: str, least_memory: int = 0) -> None:
         super().__init__(message)
         self.least_memory = least_memory
-
-
-class _Placed(NamedTuple):
-    candidate: Candidate
-    constraints: list[Constraint]
-    score: Score
 
 
 @collecting_rarely()
@@ -69,8 +63,15 @@ def search(
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 <= tolerance <= 1:
         raise ShardsimError(f"tolerance is {tolerance!r}; give a share of the step time from 0 to 1.")
     meshes = meshes_to_try(devices, mesh, axes)
-    trace_on = functools.cache(lambda mesh: traced_for(fn, args, mesh, len(meshes) == 1, keep_constraints))
-    program = trace_on(meshes[0])
+    names_no_axes = mesh is None and axes is None
+    program = traced_for(fn, args, meshes[0], len(meshes) == 1, keep_constraints)
+
+    @functools.cache
+    def trace_on(other: Mesh) -> Program:
+        if other == meshes[0] or (names_no_axes and not program.pins):
+            return moved_to(program, other)
+        return retraced(program, traced_for(fn, args, other, keep_constraints=keep_constraints))
+
     task = Task(
         program,
         chip,
@@ -78,7 +79,7 @@ def search(
         annotations.result_pins(program, out_specs),
         annotations.donated_arguments(program, donate_argnums),
     )
-    if mesh is None and axes is None and any(any(pin.dims) for pin in task.fixed.values()):
+    if names_no_axes and any(any(pin.dims) for pin in task.fixed.values()):
         raise ShardsimError(
             "Some layouts are fixed already, so the mesh needs their axis names. "
             'Pass them with devices=, as in axes=("data", "model"), or pass mesh=.'
@@ -92,30 +93,26 @@ def search(
     return _smallest(contest, trace_on)
 
 
-def _place(candidate: Candidate, clock: Clock) -> _Placed:
-    trials = Trials(candidate.task, candidate.mesh, candidate.in_pins, candidate.out_pins)
-    return _Placed(candidate, *place(candidate, trials, clock))
-
-
-def _finalists(contest: Contest) -> list[_Placed]:
+def _finalists(contest: Contest) -> list[Placed]:
     """Best first. Constraints cannot reach every value, so a candidate may fall behind once placed."""
-    waiting, placed = ranked(contest.fitting, contest.tolerance), list[_Placed]()
+    waiting, placed = ranked(contest.fitting, contest.tolerance), list[Placed]()
     for _ in range(min(_MOST_PLACED, len(waiting))):
-        newest = _place(waiting.pop(0), contest.clock)
+        newest = place(waiting.pop(0), contest.clock)
         placed += [newest] * (newest.score.peak <= contest.task.chip.memory)
         if placed and (newest.score.is_near(newest.candidate.score) or contest.clock.is_up()):
             break
     return ranked(placed, contest.tolerance)
 
 
-def _confirmed(placed: _Placed, contest: Contest, trace_on: Callable[[Mesh], Program]) -> Found:
+def _confirmed(placed: Placed, contest: Contest, trace_on: Callable[[Mesh], Program]) -> Found:
     """Builds the function, and predicts it afresh as a user would."""
     candidate, task = placed.candidate, contest.task
-    mesh, program = candidate.mesh, retraced(task.program, trace_on(candidate.mesh))
+    mesh, program = candidate.mesh, trace_on(candidate.mesh)
     assert program.traced
     args = program.traced.args
     results = [pin and short_spec(x) for pin, x in zip(candidate.out_pins, candidate.plan.results)]
-    function = constrained(program, specs_by_site(placed.constraints), results)
+    constraints = needed_constraints(placed, contest.clock)
+    function = constrained(program, specs_by_site(constraints), results)
     in_specs = shaped_like(args, [short_spec(x) for x in candidate.plan.arguments.values()])
     plan = predict(function, *args, mesh=mesh, in_specs=in_specs)
     score = Score.of(plan, task)
@@ -126,7 +123,7 @@ def _confirmed(placed: _Placed, contest: Contest, trace_on: Callable[[Mesh], Pro
         plan,
         Estimate(plan, task.chip),
         score.traffic,
-        tuple(placed.constraints),
+        tuple(constraints),
         runners_up(contest, candidate),
         not contest.clock.cut_short,
     )
@@ -138,7 +135,7 @@ def _smallest(contest: Contest, trace_on: Callable[[Mesh], Program]) -> Found:
         reasons = "; ".join(f"on {mesh}, {reason}" for mesh, reason in list(contest.failures.items())[:3])
         raise ShardingError(f"No mesh works: {reasons}. Change the fixed layouts or the number of devices.")
     smallest = min(tried, key=lambda candidate: candidate.score.peak)
-    found = _confirmed(_place(smallest, contest.clock), contest, trace_on)
+    found = _confirmed(place(smallest, contest.clock), contest, trace_on)
     if found.estimate.fits:
         return found
     least, so_far = found.estimate.peak_memory, "" if found.is_complete else ", of those tried in the time,"

@@ -111,7 +111,12 @@ class Problem:
             ],
             integrality=np.append(is_whole[usable], False),
             bounds=(0, np.append(np.ones(usable.sum()), np.inf)),
-            options={"mip_rel_gap": goal.gap, "time_limit": seconds, "node_limit": _MOST_NODES},
+            options={
+                "mip_rel_gap": goal.gap,
+                "time_limit": seconds,
+                "node_limit": _MOST_NODES,
+                "presolve": bool(is_whole.any()),  # a relaxation is solved sooner without it
+            },
         )
         if found.x is None:
             return None
