@@ -22,6 +22,7 @@ __all__ = [
     "make_shard_maps_forget",
     "new_cpu_devices",
     "nothing_cached",
+    "static_argnums_of",
 ]
 
 
@@ -57,3 +58,8 @@ def make_shard_maps_forget(mesh: jax.sharding.AbstractMesh) -> None:
         cell = dict(zip(code.co_freevars, function.__closure__ or ())).get("mesh")  # gone in JAX 0.12
         if cell and isinstance(cell.cell_contents, jax.sharding.AbstractMesh) and cell.cell_contents == mesh:
             cell.cell_contents = None
+
+
+def static_argnums_of(jitted: Any) -> Sequence[int]:
+    """Those of a `jax.jit`, which has worked them out if it was given names. Other functions have none."""
+    return jitted._jit_info.static_argnums if hasattr(jitted, "_jit_info") else ()

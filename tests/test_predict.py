@@ -1,5 +1,7 @@
 import functools
+import gc
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import corpus
@@ -271,3 +273,47 @@ def test_rough_costs_are_flagged():
         "select_and_scatter_add"
     }
     assert ss.predict(fn, *args, mesh=mesh, in_specs=(P(), P("data"))).unknown == ()
+
+
+def doubled(depth):
+    inner = doubled(depth - 1) if depth else jnp.sin
+    return jax.jit(lambda x: inner(inner(x)))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        doubled(40),
+        lambda x: lax.scan(lambda x, _: (x * 2, None), x, length=10**9, unroll=True)[0],
+        lambda x: lax.fori_loop(0, 10**9, lambda _, x: x * 2, x, unroll=10**7),
+    ],
+)
+def test_a_program_that_unfolds_too_far_is_refused_before_it_does(fn):
+    with pytest.raises(ss.ShardsimError, match="at most 1,000,000"):
+        ss.trace(fn, array(8), mesh=MESH)
+    assert len(ss.trace(doubled(5), array(8), mesh=MESH).nodes) == 2**6 + 1
+
+
+def test_threads_can_trace_one_shard_map_on_different_meshes():
+    def total(x):
+        time.sleep(0.02)  # so that the others come by meanwhile
+        return lax.psum(x, "x")
+
+    fn = jax.shard_map(total, in_specs=P("x"), out_specs=P())
+    with ThreadPoolExecutor(3) as pool:
+        plans = pool.map(lambda size: ss.predict(fn, array(16), mesh={"x": size}), (2, 4, 8))
+    assert [plan.results[0].shape for plan in plans] == [(8,), (4,), (2,)]
+
+
+def test_an_interrupted_trace_leaves_the_function_and_jax_as_they_were():
+    inner = jax.shard_map(lambda x: lax.psum(x, "x"), in_specs=P("x"), out_specs=P())
+
+    def interrupted(x):
+        inner(x)
+        raise KeyboardInterrupt
+
+    thresholds = gc.get_threshold()
+    with pytest.raises(KeyboardInterrupt):
+        ss.predict(interrupted, array(16), mesh={"x": 2})
+    assert jax.sharding.get_abstract_mesh().empty and gc.get_threshold() == thresholds
+    assert ss.predict(inner, array(16), mesh={"x": 4}).results[0].shape == (4,)

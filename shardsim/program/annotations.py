@@ -9,10 +9,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardsim.errors import ShardingError, unknown
 from shardsim.layout.axes import Shape
-from shardsim.program.flax_specs import has_flax_metadata, specs_from_flax
+from shardsim.program.arguments import argument_names, is_array, is_traced, path_name
+from shardsim.program.flax_boxes import map_leaves
+from shardsim.program.flax_specs import metadata_specs
 from shardsim.program.graph import Pin, Program
 from shardsim.program.lowering import pin_of
-from shardsim.program.tracing import argument_names, is_array, path_name, trace
+from shardsim.program.tracing import trace
+from shardsim.program.updates import Updated
 
 
 def argument_pins(program: Program, in_specs: Any) -> list[Pin | None]:
@@ -25,15 +28,39 @@ def argument_pins(program: Program, in_specs: Any) -> list[Pin | None]:
 
 
 def argument_specs(program: Program, in_specs: Any) -> list[PartitionSpec | None]:
+    """Flax's metadata speaks for arrays that have neither a spec nor a sharding."""
     assert program.traced
     function, args = program.traced.function, program.traced.args
-    if in_specs is None and has_flax_metadata(args):
-        in_specs = specs_from_flax(args)
-    elif isinstance(in_specs, list) and not _is_pattern_list(in_specs):
+    if isinstance(in_specs, list) and not _is_pattern_list(in_specs):
         in_specs = tuple(in_specs)
     elif len(args) == 1 and not _is_leaf(in_specs) and type(in_specs) is not tuple:
         in_specs = (in_specs,)
-    return _spread(in_specs, args, "in_specs", argument_names(function, len(args)))
+    specs = _spread(
+        _for_every_argument(in_specs, args), args, "in_specs", argument_names(function, len(args))
+    )
+    for position in _static_positions(program):
+        specs[position] = None
+    is_open = [spec is None and argument.pin is None for spec, argument in zip(specs, program.arguments)]
+    boxed = metadata_specs(function, args, is_open)
+    return [theirs if spec is None else spec for spec, theirs in zip(specs, boxed)]
+
+
+@Program.derives
+def _static_positions(program: Program) -> list[int]:
+    assert program.traced
+    arrays = filter(is_array, jax.tree.leaves(program.traced.args))
+    return [position for position, array in enumerate(arrays) if not is_traced(array)]
+
+
+def _for_every_argument(in_specs: Any, args: Sequence[Any]) -> Any:
+    """As for `jit`, static arguments need no entry."""
+    if type(in_specs) is not tuple or _is_pattern_list(in_specs) or len(in_specs) >= len(args):
+        return in_specs
+    needs_one = [any(map(is_traced, jax.tree.leaves(arg))) for arg in args]
+    given = iter(in_specs)
+    return (
+        tuple(next(given) if x else None for x in needs_one) if sum(needs_one) == len(in_specs) else in_specs
+    )
 
 
 def result_pins(program: Program, out_specs: Any) -> list[Pin | None]:
@@ -41,7 +68,10 @@ def result_pins(program: Program, out_specs: Any) -> list[Pin | None]:
     if out_specs is None:
         return program.traced.out_pins
     types = [jax.ShapeDtypeStruct(*program.types[value]) for value in program.body.results]
-    specs = _spread(out_specs, program.traced.out_tree.unflatten(types), "out_specs")
+    outputs = program.traced.out_tree.unflatten(types)
+    if isinstance(outputs, Updated) and not isinstance(out_specs, Updated):
+        out_specs = Updated(out_specs, None)  # type: ignore[arg-type]
+    specs = _spread(out_specs, outputs, "out_specs")
     return [
         own if spec is None else _pin(spec, kind.shape, f"output {index}")
         for index, (spec, kind, own) in enumerate(zip(specs, types, program.traced.out_pins))
@@ -122,10 +152,10 @@ def _spread(specs: Any, tree: Any, what: str, names: Sequence[str] = ()) -> list
 
 
 def _first_match(patterns: Any, path: str, leaf: Any, matched: dict[Any, bool]) -> PartitionSpec | None:
-    chosen = []
+    chosen, names = [], {path, path.removesuffix("/value")}  # Flax's boxes add that ending
     for pattern, spec in patterns:
         try:
-            is_match = re.search(pattern, path) is not None
+            is_match = any(re.search(pattern, name) for name in names)
         except re.error as error:
             raise ShardingError(f"Pattern {pattern!r} is not a regular expression: {error}.") from None
         matched[pattern] = matched.get(pattern, False) or is_match
@@ -160,4 +190,4 @@ def typed_by(program: Program, in_specs: Any) -> Program:
         spec = next(specs) if is_array(leaf) else None
         return leaf if spec is None else leaf.update(sharding=NamedSharding(mesh, spec))
 
-    return trace(traced.function, *jax.tree.map(typed, traced.args), mesh=traced.mesh)
+    return trace(traced.function, *map_leaves(typed, traced.args), mesh=traced.mesh)

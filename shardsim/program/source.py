@@ -37,9 +37,7 @@ class Source(str):
     @staticmethod
     def of(function: Any) -> "Source":
         """Where a function is defined."""
-        while inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None):
-            function = inner
-        code = getattr(function, "__code__", None)
+        code = getattr(unwrapped(function), "__code__", None)
         return Source(code.co_filename, code.co_firstlineno, code.co_name) if code else Source()
 
     @staticmethod
@@ -48,6 +46,13 @@ class Source(str):
         frames = (frame for frame, _ in traceback.walk_stack(None))
         frame = next(frame for frame in frames if not frame.f_code.co_filename.startswith(_INTERNAL))
         return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def unwrapped(function: Any) -> Any:
+    """What is left without decorators and `functools.partial`."""
+    while inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None):
+        function = inner
+    return function
 
 
 def _short_name(file: str) -> str:

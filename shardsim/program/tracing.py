@@ -1,7 +1,7 @@
 """Traces a JAX function into a `Program`, with no devices and no compile."""
 
 import contextlib
-import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +16,19 @@ from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.private import make_shard_maps_forget
 from shardsim.program import calls, concatenation, control  # noqa: F401  (they register their lowerings)
-from shardsim.program.graph import Argument, Pin, Program, Traced
+from shardsim.program.arguments import abstract, filled, is_array, is_number, named_arrays, path_name
+from shardsim.program.flax_specs import keeping_its_rules
+from shardsim.program.graph import Argument, Program, Traced
+from shardsim.program.jitted import edges_of, static_arguments
 from shardsim.program.lowering import Lowering, pin_of_sharding, type_of
-from shardsim.program.source import Origin, Source
+from shardsim.program.size import require_small_enough
+from shardsim.program.source import Origin, Source, unwrapped
+from shardsim.program.updates import call_with_updates
+
+__all__ = ["for_mesh", "is_array", "on_own_devices", "path_name", "trace"]
+
+_ONE_AT_A_TIME = threading.RLock()
+"""While a function is traced, its `shard_map`s hold the mesh, and would refuse another thread's."""
 
 
 @collecting_rarely()
@@ -26,51 +36,62 @@ def trace(fn: Callable[..., Any], *args: Any, mesh: MeshLike) -> Program:
     """Traces `fn(*args)` once, for `predict` to lay out on any mesh with the same axis names.
 
     `args` are pytrees of arrays or `ShapeDtypeStruct`s. Their other leaves, such as the functions
-    in an Equinox module, are passed through as they are.
+    in an Equinox module, are passed through as they are. Python numbers are traced, unless `fn` was
+    jitted with them static or cannot do without their values.
     """
     if not callable(fn):
         raise ShardsimError(f"{fn!r} is not a function. Pass the function itself, then its arguments.")
-    args = jax.tree.map(lambda leaf: _abstract(leaf) if is_array(leaf) else leaf, args)
-    paths, arrays = array_leaves(fn, args)
-    mesh = _typed_like(Mesh.of(mesh), arrays)
-    try:
-        closed, shapes = _make_jaxpr(_on_arrays(fn, args), arrays, mesh)
-    except Exception:
-        make_shard_maps_forget(_context(mesh).abstract_mesh)
-        raise
-    consts, jaxpr = list(closed.consts), closed.jaxpr
-    in_pins = [pin_of_sharding(array.sharding, array.shape) for array in arrays]
-    out_pins: list[Pin | None] = [None] * len(jaxpr.outvars)
-    donated: Sequence[bool] = [False] * len(arrays)
-    if (own := _own_jit(fn, jaxpr)) is not None:
-        in_pins = [new or old for new, old in zip(_pins(own["in_shardings"], jaxpr.invars), in_pins)]
-        out_pins, donated = _pins(own["out_shardings"], jaxpr.outvars), own["donated_invars"]
-        consts, jaxpr = list(own["jaxpr"].consts), own["jaxpr"].jaxpr
-    jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    fn, mesh = keeping_its_rules(fn), Mesh.of(mesh)
+    with _ONE_AT_A_TIME:
+        try:
+            return _trace(fn, abstract(args, static_arguments(fn, len(args))), mesh)
+        except Exception as error:
+            if isinstance(error, ShardsimError) or not any(map(is_number, jax.tree.leaves(args))):
+                raise
+        return _trace(fn, abstract(args, range(len(args))), mesh)
 
+
+def _trace(fn: Callable[..., Any], args: tuple[Any, ...], mesh: Mesh) -> Program:
+    named = named_arrays(fn, args)
+    paths, arrays = [path for path, _ in named], [array for _, array in named]
+    mesh = _typed_like(mesh, arrays)
     low = Lowering(Origin(None, None, Source.of(fn)), mesh.explicit, mesh.axis_names)
-    parameters = [low.new_value(type_of(var)) for var in jaxpr.invars]
-    with jax.set_mesh(None):
-        program = low.finish(parameters, low.inline(jaxpr, parameters, consts))
-    if low.uses_shard_map:
-        make_shard_maps_forget(_context(mesh).abstract_mesh)
-    program.arguments = list(map(Argument, parameters, paths, in_pins, donated))
-    program.name = getattr(fn, "__name__", None) or Source.of(fn).function
+    may_use_shard_map = True
+    try:
+        closed, shapes = _make_jaxpr(lambda *xs: call_with_updates(fn, filled(args, xs)), arrays, mesh)
+        edges = edges_of(fn, closed)
+        jaxpr, _ = partial_eval.dce_jaxpr(edges.jaxpr, [True] * len(edges.jaxpr.outvars), instantiate=True)
+        require_small_enough(jaxpr)
+        parameters = [low.new_value(type_of(var)) for var in jaxpr.invars]
+        with jax.set_mesh(None):
+            program = low.finish(parameters, low.inline(jaxpr, parameters, edges.consts))
+        may_use_shard_map = low.uses_shard_map
+    finally:
+        if may_use_shard_map:
+            make_shard_maps_forget(_context(mesh).abstract_mesh)
+    in_pins = [
+        pin_of_sharding(given, array.shape) or pin_of_sharding(array.sharding, array.shape)
+        for given, array in zip(edges.in_shardings, arrays)
+    ]
+    program.arguments = list(map(Argument, parameters, paths, in_pins, edges.donated))
+    program.name = getattr(fn, "__name__", None) or getattr(
+        unwrapped(fn), "__name__", type(unwrapped(fn)).__name__
+    )
     program.x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
-    named = [*low.shardings, *((*own["in_shardings"], *own["out_shardings"]) if own else ())]
+    shardings = [*low.shardings, *edges.in_shardings, *edges.out_shardings]
     program.traced = Traced(
         fn,
         args,
         mesh,
         jaxpr,
-        consts,
+        edges.consts,
         jax.tree.structure(shapes),
-        out_pins,
+        [pin_of_sharding(given, type_of(x).shape) for given, x in zip(edges.out_shardings, jaxpr.outvars)],
         uses_shard_map=low.uses_shard_map,
-        named_mesh=_concrete_mesh(named),
+        named_mesh=_concrete_mesh(shardings),
         argument_mesh=_concrete_mesh([array.sharding for array in arrays]),
         holds_its_mesh=bool(mesh.explicit)
-        or any(isinstance(getattr(x, "mesh", None), jax.sharding.Mesh) for x in named),
+        or any(isinstance(getattr(x, "mesh", None), jax.sharding.Mesh) for x in shardings),
     )
     return program
 
@@ -103,55 +124,6 @@ def for_mesh(program: Program, mesh: Mesh) -> Program:
                 traced.function, *traced.args, mesh=Mesh(mesh.shape, explicit=[*traced.mesh.explicit])
             )
     return program
-
-
-def is_array(leaf: Any) -> bool:
-    return isinstance(
-        leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | int | float | complex
-    )
-
-
-def path_name(path: Sequence[Any]) -> str:
-    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
-
-
-def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except ValueError:  # some built-in callables have no signature
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [*names, *(f"arg{index}" for index in range(len(names), count))][:count]
-
-
-def array_leaves(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[list[str], list[Any]]:
-    """The arrays among the arguments, and their paths: `params/blocks/0/q`."""
-    found = [
-        (f"{name}/{path_name(path)}".rstrip("/"), leaf)
-        for name, arg in zip(argument_names(fn, len(args)), args)
-        for path, leaf in jax.tree.leaves_with_path(arg)
-        if is_array(leaf)
-    ]
-    return [path for path, _ in found], [leaf for _, leaf in found]
-
-
-def _on_arrays(fn: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any]:
-    leaves = jax.tree.leaves(args)
-    tree: Any = jax.tree.structure(args)
-
-    def call(*arrays: Any) -> Any:
-        remaining = iter(arrays)
-        return fn(*tree.unflatten([next(remaining) if is_array(leaf) else leaf for leaf in leaves]))
-
-    return call
-
-
-def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return leaf
-    aval, sharding = jax.typeof(leaf), getattr(leaf, "sharding", None)
-    named = sharding if isinstance(sharding, NamedSharding) else None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=named, weak_type=aval.weak_type)
 
 
 def _typed_like(mesh: Mesh, arrays: Sequence[Any]) -> Mesh:
@@ -215,16 +187,3 @@ def _under(mesh: jax.sharding.Mesh | AbstractMesh) -> Iterator[None]:
     enter: Any = jax.sharding.use_abstract_mesh if isinstance(mesh, AbstractMesh) else jax.set_mesh
     with jax.set_mesh(None), enter(mesh):
         yield
-
-
-def _own_jit(fn: Callable[..., Any], jaxpr: Any) -> Any:
-    """The parameters of `jax.jit`, if `fn` is a jitted function."""
-    if not isinstance(fn, jax.stages.Wrapped) or len(jaxpr.eqns) != 1:
-        return None
-    (equation,) = jaxpr.eqns
-    is_whole = (list(equation.invars), list(equation.outvars)) == (list(jaxpr.invars), list(jaxpr.outvars))
-    return equation.params if equation.primitive.name == "jit" and is_whole else None
-
-
-def _pins(shardings: Sequence[Any], atoms: Sequence[Any]) -> list[Pin | None]:
-    return [pin_of_sharding(sharding, type_of(atom).shape) for sharding, atom in zip(shardings, atoms)]
