@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from random_programs import array
 
 import shardsim as ss
-from shardsim.rules.rule import parse_rule
+from shardsim.rules.notation import parse_rule
 
 pytestmark = pytest.mark.usefixtures("registries_restored")
 

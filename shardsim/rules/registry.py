@@ -1,13 +1,17 @@
 """The rules and kernels of JAX's primitives, by primitive name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 
+from shardsim.errors import ShardsimError
+from shardsim.layout.axes import Shape
+from shardsim.rules import opaque
+from shardsim.rules.notation import is_written_rule, parse_rule, readings
 from shardsim.rules.op import Block, Family, Kernel, Op
-from shardsim.rules.rule import Rule, parse_rule
+from shardsim.rules.rule import Rule
 
 RuleMaker = Callable[[Op], Rule | None]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,8 +27,12 @@ class _Entry:
 
 
 _BUILT_IN: dict[str, _Entry] = {}
-_KERNELS: dict[str, Kernel] = {}
-_USERS: dict[str, str | Callable[[Op], str | Rule]] = {}
+_KERNELS: dict[str, Kernel] = {
+    "ffi_call": opaque.call_foreign,
+    **dict.fromkeys(opaque.TRACED_WHOLE, opaque.call_whole),
+}
+_USERS: dict[str, Any] = {}
+"""By name. A function's has `()` after it, so that a kernel called `add` leaves the primitive alone."""
 
 
 def rule_for(*names: str, family: Family) -> Callable[[Function], Function]:
@@ -45,14 +53,36 @@ def kernel_for(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def register_rule(primitive: Any, rule: str | Callable[[Op], str | Rule]) -> None:
+def register_rule(primitive: Any, rule: Any) -> None:
     """Tells `predict` how a primitive may be split, in programs traced from now on.
 
-    `primitive` is a primitive, its name, or the name of one FFI target or Pallas kernel. `rule` is
-    text such as `"bi,ij->bj"`, or a function from the `Op` (its `.operands`, `.results` and
-    `.params`) to such text.
+    `primitive` is a primitive, a `custom_partitioning` function or a Pallas kernel, or the name of one of
+    those or of an FFI target. `rule` is text such as `"bi,ij->bj"`, a `custom_partitioning` function's
+    `.sharding_rule`, or a function from the `Op` (its `.operands`, `.results` and `.params`) to such text.
     """
-    _USERS[getattr(primitive, "name", primitive)] = rule
+    require_rule(rule)
+    name = getattr(primitive, "name", primitive)
+    if not isinstance(name, str) and not (name := opaque.name_of(primitive)):
+        raise ShardsimError(f"{primitive!r} has no name. Pass a primitive, a kernel, or the name of one.")
+    _USERS[f"{name}()" if callable(primitive) else name] = rule
+
+
+def require_rule(rule: object) -> None:
+    """Refuses a rule where it is written, rather than where it is first used."""
+    if is_written_rule(rule):
+        readings(rule)
+    elif not callable(rule):
+        raise ShardsimError(
+            f"{rule!r} is not a rule. Pass text such as 'ik,kj->ij', or a function that gives it."
+        )
+
+
+def users_rule(made: Any, shapes: Sequence[Shape], results: Sequence[Shape] = ()) -> Rule:
+    if isinstance(made, Rule):
+        return made
+    if not is_written_rule(made):
+        raise ShardsimError(f"A rule's function returned {made!r}. Return text such as 'ik,kj->ij'.")
+    return parse_rule(made, shapes, results)
 
 
 def has_rule(name: str) -> bool:
@@ -62,34 +92,26 @@ def has_rule(name: str) -> bool:
 def describe(op: Op) -> Op:
     """Fills in a primitive's rule, family and kernel."""
     op.kernel = _KERNELS.get(op.name, _bind)
-    label = _label(op)
-    if given := _USERS.get(label) or _USERS.get(op.name):
-        rule = given if isinstance(given, str) else given(op)
-        if isinstance(rule, str):
-            rule = parse_rule(rule, op.shapes[: len(op.operands)], op.shapes[len(op.operands) :])
-        op.rule, op.family = rule, Family.BY_RULE
+    label = opaque.label_of(op)
+    names = (f"{label}()", label, op.name) if op.name in opaque.TRACED_WHOLE else (label, op.name)
+    if given := _USERS and next(filter(None, map(_USERS.get, names)), None):
+        shapes = op.shapes[: len(op.operands)], op.shapes[len(op.operands) :]
+        op.rule, op.family = users_rule(given(op) if callable(given) else given, *shapes), Family.BY_RULE
     elif entry := _BUILT_IN.get(op.name):
         op.family = entry.family
         op.rule = entry.make(op)
         if op.rule is None and op.family is not Family.COLLECTIVE:
             op.family = Family.REPLICATED
+    elif declared := opaque.declared_rule(op):
+        op.rule = declared
+        op.doubt = (
+            f"{label} is taken to run whole on every device, since its partition function is not read; "
+            "see register_rule"
+        )
     elif any(op.shapes):
         op.doubt = f"{label} has no rule, so it is taken to run whole on every device; see register_rule"
     return op
 
 
-def _label(op: Op) -> str:
-    if op.name == "pallas_call":
-        return op.params.get("name") or op.params["jaxpr"].debug_info.func_name
-    return op.params["target_name"] if op.name == "ffi_call" else op.name
-
-
 def _bind(block: Block, *operands: Any) -> Any:
-    op = block.op
-    if op.name == "ffi_call":
-        return op.bind(*operands, result_avals=_resized(op.params["result_avals"], block))
-    return op.bind(*operands)
-
-
-def _resized(avals: Any, block: Block) -> tuple[Any, ...]:
-    return tuple(jax.core.ShapedArray(shape, aval.dtype) for aval, shape in zip(avals, block.shapes))
+    return block.op.bind(*operands)

@@ -1,14 +1,11 @@
 """A rule names the factors that make up each dimension, as einsum does. It holds no mesh."""
 
-import re
 import string
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from shardsim.errors import ShapeError, ShardsimError, unknown
 from shardsim.layout.axes import Shape
-from shardsim.layout.tensor import REDUCTIONS
 
 Dims = tuple[tuple[int, ...], ...]
 """For each dimension of one tensor, its factors, major first."""
@@ -103,76 +100,3 @@ def make_rule(
         factors(blocked),
         reduction,
     )
-
-
-def parse_rule(text: str, shapes: Sequence[Shape], results: Sequence[Shape] = ()) -> Rule:
-    """Reads `ik,kj->ij`, or a rule as it prints: `([i,k],[k,j])->([i,j]) sum=k`.
-
-    A factor that no result has is summed, unless a note such as `max=k` or `whole=k` says otherwise.
-    `...` stands for the leading dimensions, and `(ij)` for one dimension made of two factors.
-    """
-    notes = {kind: list(names.replace(",", "")) for kind, names in re.findall(r"(\w+)=([\w,]+)", text)}
-    sides = re.sub(r"\w+=[\w,]+|\s", "", text).split("->")
-    if len(sides) != 2:
-        raise ShardsimError(f"Cannot read {text!r} as a rule. Write it as for einsum: 'ik,kj->ij'.")
-    for kind in notes.keys() - {*REDUCTIONS, "whole", "shifted", "blocked"}:
-        raise ShardsimError(unknown("kind of factor", kind, (*REDUCTIONS, "whole", "shifted", "blocked")))
-    inputs, outputs = map(_read_side, sides)
-    if len(inputs) != len(shapes) or (results and len(results) != len(outputs)):
-        raise ShapeError(
-            f"Rule {text!r} has {len(inputs)} operands and {len(outputs)} results; the op differs."
-        )
-    leading = max((len(s) - len(t) + 1 for t, s in zip(inputs, shapes) if "..." in t), default=0)
-    tensors = [_expand(labels, leading) for labels in (*inputs, *outputs)]
-    every = (*shapes, *results)
-    sizes = _solve_sizes(text, tensors, every)
-    kept = {part for labels in tensors[len(inputs) :] for dim in labels for part in dim}
-    whole = [*notes.get("whole", ()), *notes.get("shifted", ())]
-    reduction = next((kind for kind in notes if kind in REDUCTIONS), "sum")
-    return make_rule(
-        tensors[: len(inputs)],
-        tensors[len(inputs) :],
-        every,
-        sizes=sizes,
-        reduced=[
-            label for label in sizes if label in notes.get(reduction, ()) or label not in (*kept, *whole)
-        ],
-        whole=whole,
-        blocked=notes.get("blocked", ()),
-        reduction=reduction,
-    )
-
-
-def _read_side(text: str) -> list[list[str]]:
-    if "[" in text:
-        return [re.findall(r"\.\.\.|\w+", dims) for dims in re.findall(r"\[(.*?)\]", text)]
-    return [[dim.strip("()") for dim in re.findall(r"\.\.\.|\(\w+\)|\w", dims)] for dims in text.split(",")]
-
-
-def _expand(dims: list[str], leading: int) -> list[list[Hashable]]:
-    expanded: list[list[Hashable]] = []
-    for dim in dims:
-        expanded += [[d] for d in range(leading)] if dim == "..." else [list(dim)]
-    return expanded
-
-
-def _solve_sizes(
-    text: str, tensors: list[list[list[Hashable]]], shapes: Sequence[Shape]
-) -> dict[Hashable, int]:
-    misfit = ShapeError(f"Shapes {list(shapes)} do not fit rule {text!r}: ranks or sizes disagree.")
-    if any(len(labels) != len(shape) for labels, shape in zip(tensors, shapes)):
-        raise misfit
-    dims = [pair for labels, shape in zip(tensors, shapes) for pair in zip(labels, shape)]
-    sizes: dict[Hashable, int] = {}
-    for parts, size in sorted(dims, key=lambda dim: len(dim[0])):
-        missing = [part for part in parts if part not in sizes]
-        if len(missing) == 1:
-            sizes[missing[0]] = size // max(prod(sizes.get(part, 1) for part in parts), 1)
-    order = dict.fromkeys(part for labels in reversed(tensors) for dim in labels for part in dim)
-    if unsized := [label for label in order if label not in sizes]:
-        raise ShapeError(
-            f"Rule {text!r} leaves the size of {unsized[0]!r} open; give it a dimension of its own."
-        )
-    if any(prod(sizes[part] for part in parts) != size for parts, size in dims):
-        raise misfit
-    return {label: sizes[label] for label in order}

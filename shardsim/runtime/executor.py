@@ -2,9 +2,10 @@
 
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -14,7 +15,9 @@ from shardsim.planning.plan import Plan
 from shardsim.planning.resharding.hops import Fill, Hops
 from shardsim.planning.resharding.routes import route
 from shardsim.program.graph import Constant, Node, Region, Value
+from shardsim.program.rewriting import rewritten
 from shardsim.rules.op import Op, identity_of
+from shardsim.rules.opaque import TRACED_WHOLE
 from shardsim.runtime.moves import Mover
 
 Blocks = MutableMapping[object, Any]
@@ -109,8 +112,9 @@ class Executor:
             shapes = part.blocks or [
                 block_shape(kind.shape, layout) for kind, layout in zip(node.op.results, part.outputs)
             ]
+            op = _as_if_traced_here(node.op) if node.op.name in TRACED_WHOLE else node.op
             computed = node.op.kernel(
-                DeviceBlock(node.op, shapes, layouts, part.owed_by(0), self.plan.mesh, self.mover.position),
+                DeviceBlock(op, shapes, layouts, part.owed_by(0), self.plan.mesh, self.mover.position),
                 *inputs,
             )
             outputs = list(computed) if isinstance(computed, list | tuple) else [computed]
@@ -135,6 +139,16 @@ class Executor:
             return lax.switch(inputs[0], runs)
         test, body = runs
         return lax.while_loop(lambda carries: test(carries)[0], body, inputs)
+
+
+def _as_if_traced_here(op: Op) -> Op:
+    """An equation remembers the mesh that it was traced under, and refuses `shard_map`'s manual one."""
+    here = jax.make_jaxpr(lax.neg)(0).eqns[0].ctx
+    params = {
+        name: rewritten(param, lambda equation, _: [equation.replace(ctx=here)])
+        for name, param in op.params.items()
+    }
+    return replace(op, params=params)
 
 
 def _evaluate(constant: Constant, known: Blocks, mesh: Mesh) -> Any:

@@ -13,8 +13,9 @@ from shardsim.errors import ShapeError, ShardsimError, unknown
 from shardsim.layout.axes import Shape
 from shardsim.layout.dtypes import DType, short_name
 from shardsim.rules.op import Block, Family, Kernel, Op, Type
-from shardsim.rules.registry import Function
-from shardsim.rules.rule import Rule, parse_rule
+from shardsim.rules.opaque import name_of
+from shardsim.rules.registry import Function, require_rule, users_rule
+from shardsim.rules.rule import Rule
 
 Attrs = Mapping[str, Any]
 
@@ -61,7 +62,7 @@ class NamedOp:
             rule = self.rule(*shapes, **attrs)
         except ShapeError as error:
             raise ShapeError(f"{self.name} of {', '.join(map(str, map(list, shapes)))}: {error}") from None
-        dtypes = self._result_dtypes(operands, attrs, len(rule.results))
+        dtypes = self._result_dtypes(operands, attrs, rule)
         results = tuple([Type(rule.shape_of(dims), dtype) for dims, dtype in zip(rule.results, dtypes)])
         return Op(self.name, attrs, operands, results, Family.BY_RULE, rule, self._run_block, self)
 
@@ -83,10 +84,10 @@ class NamedOp:
                 raise ShardsimError(f"{self.name} needs the attribute {name!r}; pass {name}=... too.")
         return attrs
 
-    def _result_dtypes(self, operands: tuple[Type, ...], attrs: Attrs, count: int) -> list[DType]:
+    def _result_dtypes(self, operands: tuple[Type, ...], attrs: Attrs, rule: Rule) -> list[DType]:
         """JAX is asked once per combination of dtypes and scales, since shapes do not matter."""
         dtypes = [operand.dtype for operand in operands]
-        key = (count, *dtypes, *[value for value in attrs.values() if isinstance(value, float)])
+        key = (len(rule.results), *dtypes, *[value for value in attrs.values() if isinstance(value, float)])
         if key not in self._dtypes:
             abstract = [jax.ShapeDtypeStruct(*operand) for operand in operands]
             try:
@@ -95,6 +96,11 @@ class NamedOp:
             except TypeError as error:
                 names = ", ".join(map(short_name, dtypes))
                 raise ShardsimError(f"{self.name} cannot take {names}: {error}") from None
+            made, promised = [y.shape for y in results], list(map(rule.shape_of, rule.results))
+            if made != promised:
+                raise ShapeError(
+                    f"{self.name} returns shapes {made}, and its rule {rule} says {promised}. Correct it."
+                )
             self._dtypes[key] = [result.dtype for result in results]
         return self._dtypes[key]
 
@@ -117,13 +123,15 @@ def register_op(
     `rule` is text such as `"bi,i->b"`, or a function from the operands' shapes and the attributes
     to such text or to a `Rule`. Attributes are the function's keyword-only parameters.
     """
+    require_rule(rule)
 
     def make(*shapes: Shape, **attrs: Any) -> Rule:
-        made = rule if isinstance(rule, str) else rule(*shapes, **attrs)
-        return parse_rule(made, shapes) if isinstance(made, str) else made
+        return users_rule(rule(*shapes, **attrs) if callable(rule) else rule, shapes)
 
-    def register(function: Function) -> Function:
-        op = NamedOp(name or function.__name__, function, make, **options)
+    def register(function: Function, *_: Any) -> Function:
+        if not callable(function):
+            raise ShardsimError("register_op takes the rule first, as in @register_op('bi,i->b').")
+        op = NamedOp(name or name_of(function) or repr(function), function, make, **options)
         NAMED_OPS[op.name] = op
         return function
 

@@ -1,22 +1,19 @@
 """The forms that a rule can take. Each turns questions about layouts into claims."""
 
 import abc
-import contextlib
 import functools
 import itertools
 import math
-import re
-import string
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from shardsim.errors import ShapeError, ShardingError, ShardsimError
+from shardsim.errors import ShardingError, ShardsimError
 from shardsim.layout.axes import count
 from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.propagation.projection import by_dimension
 from shardsim.planning.step import Step, Tensors
-from shardsim.rules.rule import Dims, Rule, parse_rule
+from shardsim.rules.rule import Dims, Rule
 from shardsim.verify.rule_check.cases import Case, Types
 from shardsim.verify.rule_check.function import summary
 from shardsim.verify.rule_check.layouts import (
@@ -31,8 +28,6 @@ from shardsim.verify.rule_check.reading import is_layout, read_tensor
 
 Question = tuple[Any, ...]
 """What a rule is asked, with no sizes in it, so that it can be asked again at smaller ones."""
-
-_WORD = re.compile(r"\b[a-zA-Z]\w*\b(?!=)")
 
 
 class BadAnswer(Exception):
@@ -107,19 +102,6 @@ def _splittable(rule: Rule) -> list[int]:
     diagonal = {factor for factors in tensors for factor in factors if factors.count(factor) > 1}
     held = rule.whole | rule.shifted | diagonal
     return [factor for factor, size in enumerate(rule.sizes) if size > 1 and factor not in held]
-
-
-def parse_factors(text: str, operands: Types, results: Types) -> Rule:
-    """Factors are letters, or else words as `custom_partitioning` has them: `batch m, m n -> batch n`."""
-    shapes = [x.shape for x in operands], [y.shape for y in results]
-    try:
-        return parse_rule(text, *shapes)
-    except ShapeError:
-        letters = dict(zip(dict.fromkeys(_WORD.findall(text)), string.ascii_letters))
-        if " " in text:
-            with contextlib.suppress(ShapeError):
-                return parse_rule(_WORD.sub(lambda word: letters.get(word[0], word[0]), text), *shapes)
-        raise
 
 
 class Inference(Form):

@@ -1,10 +1,11 @@
 """What is under test: a function, its rule, and its work on one block if that is not the function."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec
 
 from shardsim.errors import ShardsimError
@@ -13,12 +14,13 @@ from shardsim.planning.infer import infer
 from shardsim.program.tracing import trace
 from shardsim.rules.named import named_op
 from shardsim.rules.op import Family, Op
+from shardsim.rules.opaque import TRACED_WHOLE, name_of
 from shardsim.rules.rule import Rule
 from shardsim.verify.rule_check.cases import Types, abstract
 from shardsim.verify.rule_check.rules import Factors, Form, Inference
 
 
-@dataclass
+@dataclasses.dataclass
 class Subject:
     name: str
     function: Callable[..., Any]
@@ -37,9 +39,10 @@ def of(
     if isinstance(fn, str):
         subject = _named(fn, attrs, in_reverse, reductions)
         return subject if has_own_rule else Subject(fn, subject.function, attrs)
+    name, fn = (fn.name, fn.bind) if isinstance(fn, Primitive) else (name_of(fn), fn)
     if not callable(fn):
         raise ShardsimError(f"{fn!r} is not a function. Pass the function, then its rule, then shapes.")
-    name, function = getattr(fn, "__name__", "the function"), functools.partial(fn, **attrs)
+    name, function = name or "the function", functools.partial(fn, **attrs)
     return _primitive(name, function) if has_own_rule else Subject(name, function, attrs)
 
 
@@ -79,7 +82,10 @@ def _primitive(name: str, function: Callable[..., Any]) -> Subject:
                 f"rule. It has these ops: {', '.join(node.op.name for node in nodes) or 'none'}. "
                 "Pass a rule, such as 'ik,kj->ij', as the second argument."
             )
-        return nodes[0].op
+        op = nodes[0].op
+        if op.name in TRACED_WHOLE:  # the real test is to trace it anew for each block
+            return dataclasses.replace(op, kernel=lambda _, *blocks: function(*blocks))
+        return op
 
     return Subject(name, function, {}, op_at, Factors(lambda types: _for_blocks(op_at(types))))
 

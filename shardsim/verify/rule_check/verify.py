@@ -11,13 +11,14 @@ from shardsim.layout.dtypes import is_key
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.layout.tensor import Tensor
 from shardsim.rules.named.registry import needs_x64
+from shardsim.rules.notation import is_written_rule, parse_rule
 from shardsim.rules.op import Kernel, Op, Type
 from shardsim.verify.rule_check import subjects
 from shardsim.verify.rule_check.blocks import DIVISIBLE
 from shardsim.verify.rule_check.cases import Case, Cases, Draw, Types
 from shardsim.verify.rule_check.misses import MOST_USES, Misses
 from shardsim.verify.rule_check.report import RuleReport
-from shardsim.verify.rule_check.rules import Factors, Form, Inference, parse_factors
+from shardsim.verify.rule_check.rules import Factors, Form, Inference
 from shardsim.verify.rule_check.search import Search
 from shardsim.verify.rule_check.trial import Trial
 
@@ -30,7 +31,7 @@ UNEVEN = ("pad", "cut", "skip")
 
 def verify_rule(
     fn: Callable[..., Any] | str,
-    rule: str | Callable[..., Any] | None,
+    rule: Any,
     *inputs: Any,
     meshes: Sequence[MeshLike] | None = None,
     reverse: bool = False,
@@ -47,7 +48,8 @@ def verify_rule(
 
     Args:
         fn: A JAX or NumPy function of arrays, or the name of an op of `infer`. It is given `attrs`.
-        rule: Factors, as in `"ik,kj->ij"`. Or a function from the inputs, as `Tensor`s, to the outputs'
+        rule: Factors, as in `"ik,kj->ij"` or a `custom_partitioning` function's `.sharding_rule`.
+            Or a function from the inputs, as `Tensor`s, to the outputs'
             layouts or to a pair `(inputs, outputs)`. Or None, for shardsim's own rule and kernel.
         inputs: A shape, a `Tensor`, its text, or an array for each argument. Only types are read.
         meshes: By default 2, 3, 2x2, 2x3 and 2x2x2.
@@ -110,7 +112,7 @@ def _types(inputs: Sequence[Any]) -> Types:
 
 
 def _require_options(rule: Any, fn: Any, uneven: str, reductions: Sequence[str], reverse: bool) -> None:
-    if not (rule is None or isinstance(rule, str) or callable(rule)):
+    if not (rule is None or is_written_rule(rule) or callable(rule)):
         raise ShardsimError(
             f"{rule!r} is not a rule. After the function, pass factors such as 'ik,kj->ij', a function "
             "from layouts to layouts, or None for shardsim's own rule; then the shapes."
@@ -129,8 +131,12 @@ def _form(
     if rule is None:
         assert subject.own_rule
         return subject.own_rule
-    if isinstance(rule, str):
-        return Factors(lambda types: parse_factors(rule, types, cases.results_at(types)))
+    if is_written_rule(rule):
+        return Factors(
+            lambda types: parse_rule(
+                rule, *([x.shape for x in side] for side in (types, cases.results_at(types)))
+            )
+        )
     try:
         inspect.signature(rule).bind(*cases.given, **({"outputs": ()} if reverse else {}))
     except TypeError as error:
