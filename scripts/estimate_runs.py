@@ -11,8 +11,8 @@ from shardsim import models
 from shardsim.cost.chip_files import chip_of
 from shardsim.cost.chips import Chip
 from shardsim.cost.estimate import estimate
-from shardsim.cost.files import read_object
 from shardsim.errors import ShardsimError
+from shardsim.files import read_object
 from shardsim.planning.plan import Plan
 
 # MaxText's names. Its "custom" keeps a list of tensors that no run states.

@@ -62,6 +62,10 @@ def test_a_chip_from_a_file_as_it_is_saved(tmp_path, encoding):
 def test_a_chip_can_start_from_another():
     chip = ss.chip_of({"like": "H100-SXM", "name": "nvl72", "domain": 72})
     assert chip == ss.CHIPS["h100-sxm"].replace(name="nvl72", domain=72)
+    chip = ss.chip_of({"like": "TPU v5p", "memory_type": "HBM2e", "hop_seconds": "2 µs", "launch_seconds": 0})
+    assert chip == ss.CHIPS["tpu-v5p"].replace(name="custom", hop_seconds=2e-6, launch_seconds=0)
+    with pytest.raises(ss.ShardsimError, match="give a positive number"):
+        chip.replace(memory="80GB")
 
 
 @pytest.mark.parametrize(
@@ -77,6 +81,12 @@ def test_a_chip_can_start_from_another():
         (OWN | {"efficiency": 0.6}, "shares by name"),
         (OWN | {"domain": 2.5}, "whole number"),
         (OWN | {"torus": 8}, "pod's shape"),
+        ("H100", "Did you mean 'h100-sxm'"),
+        (OWN | {"memory": 80}, "Add its unit"),
+        (OWN | {"link_bandwidth": "900 gb/s"}, "bytes or bits"),
+        (OWN | {"hop_seconds": "1m"}, "Give seconds"),
+        ({"like": "h200", "hbm": "96GB"}, "Unknown key 'hbm'"),
+        ({"like": "h200", "specs": {"memory": "96GB"}}, "Unknown key 'specs'"),
     ],
 )
 def test_bad_chips(chip, message):

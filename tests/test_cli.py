@@ -88,7 +88,10 @@ def test_users_text_and_prints_stay_text(cli, tmp_path):
         (f"explain {EXAMPLE}n --mesh 2x2", "Did you mean 'train'"),
         (f"explain {EXAMPLE[:-5]}loss --mesh 2x2", "takes arguments"),
         (f"explain {EXAMPLE} --mesh data=2,modle=2", "Did you mean 'modle'"),
-        (f"explain {EXAMPLE} --mesh 2x2", "mlp.py:17 raised"),
+        (f"explain {EXAMPLE} --mesh 2x2", "Name each, as in data=2,model=2"),
+        (f"explain {EXAMPLE} --mesh x=2", "mlp.py:17 raised"),
+        (f"explain {EXAMPLE} --html nowhere/page.html", "Its folder does not exist"),
+        ("explain gpt2 --batch 8 --sequence 8", "names no mesh"),
     ],
 )
 def test_bad_input_exits_with_two_and_no_traceback(cli, words, message):
@@ -96,6 +99,28 @@ def test_bad_input_exits_with_two_and_no_traceback(cli, words, message):
     assert (status, out) == (2, "")
     assert message in err
     assert "Traceback" not in err
+
+
+def test_explain_takes_a_model(cli):
+    status, out, _ = cli(
+        "explain", "gpt2", "--mesh", "2x4", "--batch", 8, "--sequence", 16, "--decode", "--json"
+    )
+    assert (status, json.loads(out)["mesh"]) == (0, {"data": 2, "tensor": 4})
+
+
+def test_a_script_imports_from_its_project_and_sees_no_flags_of_ours(cli, tmp_path, monkeypatch):
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "its_own_sizes.py").write_text("ROWS = 6")
+    (tmp_path / "scripts/train.py").write_text(
+        "import argparse, jax, numpy, sys, its_own_sizes\nargparse.ArgumentParser().parse_args()\n"
+        "case = abs, [numpy.ones(its_own_sizes.ROWS)], jax.P('x')\ndef stop(): sys.exit(0)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
+    monkeypatch.setattr(sys, "argv", ["shardsim", "explain", "--mesh", "2"])
+    assert "f32[6/x]" in cli("explain", "scripts/train.py:case", "--mesh", "2")[1]
+    status, _, err = cli("explain", "scripts/train.py:stop", "--mesh", "2")
+    assert (status, "train.py:4 raised SystemExit" in err) == (2, True)
 
 
 def test_help_has_examples_and_imports_no_jax():

@@ -47,6 +47,8 @@ QWEN_EXPERTS = {"num_key_value_heads": 4, "head_dim": 128, "moe_intermediate_siz
         ),
         (config("qwen2_moe", 24, 2048, 16, 5632, 151936, moe_intermediate_size=1408), None, 14_315_784_192),
         ({"model_type": "gemma3", "text_config": GEMMA3, "vision_config": {}}, None, 3_880_263_168),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "llama2-7b", 6_738_415_616),
+        ({"model_type": "chat", "llm_config": {"model_type": "llama"}}, "llama2-7b", 6_738_415_616),
     ],
 )
 def test_configs_give_the_real_models(content, preset, parameters):
@@ -196,3 +198,12 @@ def test_decoding_reads_the_weights_and_the_cache_once():
     assert found.bound == "memory"
     assert found.memory_traffic == pytest.approx(reading, rel=0.1)
     assert plan.memory.peak < 1.03 * plan.memory.arguments
+
+
+def test_null_key_value_heads_mean_one_for_each_head():
+    sizes = {key: value for key, value in LLAMA.items() if key != "num_key_value_heads"}
+    assert models.load(sizes | {"model_type": "mistral"}).kv_heads == 8
+    assert (
+        models.load(sizes | {"model_type": "mistral", "num_key_value_heads": None}).kv_heads
+        == sizes["num_attention_heads"]
+    )

@@ -2,16 +2,20 @@
 
 import argparse
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from shardsim.cli import targets
-from shardsim.cli.options import console
+from shardsim.cli.options import console, read_mesh
 from shardsim.errors import ShardsimError
+from shardsim.files import path_of
 
 if TYPE_CHECKING:
     from shardsim.models import Workload
 
+MODEL_AXES = ("data", "tensor")
+"""What sizes alone, as in `8x4`, stand for."""
 _FOR_BOTH = ("batch", "sequence", "dtype")
 _FOR_TRAINING = ("remat", "accumulation", "param_dtype", "sequence_parallel")
 
@@ -40,21 +44,25 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def is_users_program(text: str) -> bool:
-    return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
+    file, _, name = text.rpartition(":")
+    return text.endswith(".py") or file.endswith(".py") or (bool(file) and name.isidentifier())
 
 
 @contextlib.contextmanager
-def program_of(args: argparse.Namespace, axes: list[str] | None = None) -> Iterator[targets.Target]:
+def program_of(
+    args: argparse.Namespace, axes: list[str] | None = None, mesh: str | None = None
+) -> Iterator[targets.Target]:
     """Trace it inside the context, which tells errors in a user's program by their line.
 
-    The target's mesh gives the axis names, unless the program has none and `axes` is not given.
+    The target's mesh is `mesh`, as typed, or has `axes` of size 1, or is the program's own, if any.
     """
     if not is_users_program(args.target):
-        step = _model_step(args, axes)
-        yield targets.Target(step.fn, step.args, dict.fromkeys(step.axes, 1), **step.options)
+        sizes = read_mesh(mesh, MODEL_AXES) if mesh else None
+        step = _model_step(args, list(sizes) if sizes else axes)
+        yield targets.Target(step.fn, step.args, sizes or dict.fromkeys(step.axes, 1), **step.options)
         return
     _refuse(_given(args, *_FOR_BOTH, *_FOR_TRAINING, "decode"), "FILE.py:NAME, which sets its own sizes")
-    target = targets.load_target(args.target, ",".join(f"{axis}=1" for axis in axes) if axes else None)
+    target = targets.load_target(args.target, ",".join(f"{axis}=1" for axis in axes) if axes else mesh)
     with targets.users_code(args.target):
         yield target
 
@@ -63,7 +71,13 @@ def _model_step(args: argparse.Namespace, axes: list[str] | None) -> "Workload":
     from shardsim import models
     from shardsim.views.text import plain
 
-    model = models.load(args.target)
+    try:
+        model = models.load(args.target)
+    except ShardsimError as error:
+        is_file = os.path.exists(path_of(args.target))
+        raise ShardsimError(
+            f"{error}{'' if is_file else ' A program of your own is FILE.py:NAME.'}"
+        ) from None
     if args.batch is None or args.sequence is None:
         raise ShardsimError("A model needs the size of its step. Add, say, --batch 1024 --sequence 4096.")
     for note in model.notes:

@@ -11,6 +11,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
+from shardsim.errors import ShardsimError
+from shardsim.files import require_writable, write_whole
+
 _WIDTH_WHEN_PIPED = 140
 
 
@@ -19,13 +22,20 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_html_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--html", metavar="FILE", help="also write one self-contained page")
+    parser.add_argument("--html", metavar="FILE", type=output_file, help="also write one self-contained page")
+
+
+def output_file(text: str) -> str:
+    try:
+        require_writable(text)
+    except ShardsimError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def write_page(path: str | None, subject: Any, **options: Any) -> None:
     """Does what `--html` asks, if it was given."""
     if path is not None:
-        from shardsim.files import write_whole
         from shardsim.views.show import page_of
 
         write_whole(path, page_of(subject, **options))

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 
 from shardsim.cli import targets
 from shardsim.cli.model_options import add_program_arguments, program_of
-from shardsim.cli.options import add_html_flag, add_json_flag, console, print_json, progress, write_page
+from shardsim.cli.options import (
+    add_html_flag,
+    add_json_flag,
+    console,
+    output_file,
+    print_json,
+    progress,
+    write_page,
+)
 from shardsim.errors import ShardsimError
 from shardsim.files import write_whole
 
@@ -17,7 +25,7 @@ EXAMPLES = f"""\
 {targets.HELP}
 A sweep builds the program once, with axes of size 1. The exit status is 1 if no mesh works.
 """
-# Every plan is kept, so at Python's own pace a fifth of the time goes to collections that free nothing.
+_TALKATIVE = ("model", "tensor", "tp", "mp")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--diff", action="store_true", help="also show how the second mesh differs from the best"
     )
-    parser.add_argument("--csv", metavar="FILE", help="also write every mesh to this file")
+    parser.add_argument("--csv", metavar="FILE", type=output_file, help="also write every mesh to this file")
     add_json_flag(parser)
     add_html_flag(parser)
     add_program_arguments(parser)
@@ -67,26 +75,22 @@ def run(args: argparse.Namespace) -> int:
     change = diff(found[0].plan, found[1].plan, found.chip) if args.diff and len(found) > 1 else None
     if args.json:
         print_json(found.to_dict() | ({} if change is None else {"diff": change.to_dict()}))
-        return 0 if found else 1
-    show = console().print
-    show(cost_text.sweep_table(found, max(args.top, 1)))
-    if nearest := found[0] if found else found.rejected[0].row:
-        show(cost_text.row_summary(nearest, "Best" if found else "Nearest to fitting"))
-    if change is not None:
-        show("", cost_text.diff_table(change))
+    else:
+        show = console().print
+        show(cost_text.sweep_table(found, max(args.top, 1)))
+        if nearest := found[0] if found else found.rejected[0].row:
+            show(cost_text.row_summary(nearest, "Best" if found else "Nearest to fitting"))
+        if change is not None:
+            show("", cost_text.diff_table(change))
     return 0 if found else 1
 
 
 def _axes_of(target: targets.Target) -> Sequence[str]:
-    """Those of its mesh; failing that, those that its specs name, in the order that they first do."""
-    import jax
-
+    """Those of its mesh, or else those that its specs name, with tensor parallelism on the best wires."""
     from shardsim.layout.mesh import Mesh
 
     if target.mesh is not None:
         return Mesh.of(target.mesh).axis_names
-    specs = [leaf for leaf in jax.tree.leaves(target.in_specs) if isinstance(leaf, jax.P)]
-    names = [name for name in jax.tree.leaves([tuple(spec) for spec in specs]) if isinstance(name, str)]
-    if not names:
+    if not (names := target.named_axes):
         raise ShardsimError("The program names no mesh axes. Give them, as in --axes data,model.")
-    return list(dict.fromkeys(names))
+    return sorted(names, key=_TALKATIVE.__contains__)

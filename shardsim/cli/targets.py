@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import runpy
 import sys
 import traceback
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from shardsim.cli.options import read_mesh
 from shardsim.errors import ShardsimError, unknown
+from shardsim.files import path_of
 
 HELP = """\
 NAME is a function that returns, or a variable that holds, (fn, args), (fn, args, in_specs),
@@ -27,6 +29,15 @@ class Target(NamedTuple):
     out_specs: Any = None
     donate_argnums: Sequence[int] = ()
 
+    @property
+    def named_axes(self) -> list[str]:
+        """The axes in its specs, in the order that they first occur."""
+        import jax
+
+        specs = [getattr(leaf, "spec", leaf) for leaf in jax.tree.leaves((self.in_specs, self.out_specs))]
+        names = jax.tree.leaves([tuple(spec) for spec in specs if isinstance(spec, jax.P)])
+        return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+
 
 def load_target(text: str, mesh: str | None = None) -> Target:
     """`mesh`, as typed, replaces the program's own."""
@@ -35,26 +46,36 @@ def load_target(text: str, mesh: str | None = None) -> Target:
         raise ShardsimError(
             f"{text!r} does not name a program. Write FILE.py:NAME, as in examples/mlp.py:train."
         )
-    path = Path(file).expanduser()
-    if not path.is_file():
-        raise ShardsimError(f"There is no file {file}. Give its path from the current folder.")
-    sys.path.insert(0, str(path.resolve().parent))  # as when Python runs it, so that it finds its neighbours
     with users_code(text):
-        names = runpy.run_path(str(path), run_name=path.stem)
-        cases = names.get("CASES")
-        names |= cases if isinstance(cases, Mapping) else {}
-        if name not in names:
-            own = [
-                key for key, value in names.items() if getattr(value, "__module__", path.stem) == path.stem
-            ]
-            raise ShardsimError(
-                unknown(f"name in {file}:", name, [key for key in own if not key.startswith("_")])
-            )
-        target = _as_target(text, _built(text, names[name], mesh))
+        target = _as_target(text, _built(text, _named_in(file, name), mesh))
     if mesh is None:
         return target
-    own_names = getattr(target.mesh, "axis_names", target.mesh)
-    return target._replace(mesh=read_mesh(mesh, list(own_names or "xyzw")))
+    sizes = read_mesh(mesh, list(getattr(target.mesh, "axis_names", target.mesh) or "xyzw"))
+    if not set("=:") & set(mesh) and not set(target.named_axes) <= sizes.keys():
+        example = ",".join(f"{axis}=2" for axis in target.named_axes)
+        raise ShardsimError(f"Mesh {mesh!r} does not say which axis is which. Name each, as in {example}.")
+    return target._replace(mesh=sizes)
+
+
+def _named_in(file: str, name: str) -> Any:
+    path = path_of(file)
+    if not os.path.isfile(path):
+        raise ShardsimError(f"There is no file {file}. Give its path from the current folder, ending in .py.")
+    # Its imports are found beside it, as with `python FILE`, or from here, as with `python -m`.
+    sys.path[:] = [str(path.resolve().parent), *sys.path, os.getcwd()]
+    words, sys.argv = sys.argv, [file]  # a script that reads flags must not see ours
+    try:
+        names = runpy.run_path(str(path), run_name=path.stem)
+    finally:
+        sys.argv = words
+    cases = names.get("CASES")
+    names |= cases if isinstance(cases, Mapping) else {}
+    if name not in names:
+        own = [key for key, value in names.items() if getattr(value, "__module__", path.stem) == path.stem]
+        raise ShardsimError(
+            unknown(f"name in {file}:", name, [key for key in own if not key.startswith("_")])
+        )
+    return names[name]
 
 
 @contextlib.contextmanager
@@ -65,8 +86,8 @@ def users_code(text: str) -> Iterator[None]:
             yield
     except ShardsimError:
         raise
-    except Exception as error:
-        file = Path(text.rpartition(":")[0]).expanduser()
+    except (Exception, SystemExit) as error:
+        file = path_of(text.rpartition(":")[0])
         frames = [
             frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file
         ]

@@ -5,10 +5,13 @@ docs/cost.md credits the figures. `scripts/fit_chips.py` fits the efficiencies.
 
 import dataclasses
 import math
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
 from shardsim.errors import ShardsimError
+
+FIGURES = ("flops", "memory", "memory_bandwidth", "link_bandwidth", "network_bandwidth")
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,12 @@ class Chip:
     def __post_init__(self) -> None:
         if isinstance(self.domain, bool) or not isinstance(self.domain, int) or self.domain < 1:
             raise ShardsimError(f"A node or slice of {self.domain!r} chips is impossible; give 1 or more.")
+        for name in FIGURES:
+            if not (isinstance(figure := getattr(self, name), numbers.Real) and float(figure) > 0):
+                raise ShardsimError(
+                    f"A chip's {name} is {figure!r}; give a positive number. For text with units, describe "
+                    f"the chip: {{'like': 'h200', 'memory': '80GB'}}."
+                )
 
     def replace(self, **changes: Any) -> "Chip":
         """For instance `chip.replace(domain=256)`, for slices of 256 chips."""

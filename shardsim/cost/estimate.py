@@ -17,7 +17,7 @@ from shardsim.cost.overlap import time_streams
 from shardsim.cost.roofline import needed_flops, roofline
 from shardsim.cost.units import format_seconds
 from shardsim.errors import ShardsimError
-from shardsim.planning.plan import Plan
+from shardsim.planning.plan import FORMAT_VERSION, Plan
 from shardsim.planning.step import format_bytes
 from shardsim.program.graph import Scope
 from shardsim.program.source import Source
@@ -132,6 +132,7 @@ class Estimate(Shown):
         )
         figures = {name: getattr(self, name) for name in [*names.split(), "flops", "model_flops"]}
         return {
+            "format": FORMAT_VERSION,
             "chip": self.chip.name,
             **figures,
             "by_collective": self.by_collective,

@@ -11,7 +11,7 @@ from shardsim.cost.lifetimes import TICKS, lifetimes_of
 from shardsim.cost.roles import computed_values
 from shardsim.cost.sizes import local_bytes, once_per_plan
 from shardsim.layout.tensor import Tensor
-from shardsim.planning.plan import Plan
+from shardsim.planning.plan import FORMAT_VERSION, Plan
 from shardsim.planning.step import format_bytes
 from shardsim.program.graph import Argument, Program, Value
 from shardsim.program.source import Source
@@ -145,8 +145,9 @@ class Memory(Shown):
         return self.live[:count]
 
     def to_dict(self) -> dict[str, Any]:
-        totals = {name: getattr(self, name) for name in ("peak", "arguments", "outputs", "aliased")}
-        return totals | {
+        return {
+            "format": FORMAT_VERSION,
+            **{name: getattr(self, name) for name in ("peak", "arguments", "outputs", "aliased")},
             "peak_source": str(self.peak_source),
             "parts": self.parts,
             "by_argument": self.by_argument,

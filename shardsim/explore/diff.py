@@ -123,8 +123,14 @@ def diff(before: Plan, after: Plan, chip: ChipLike | None = None) -> Diff:
 
 def _by_line(plan: Plan) -> defaultdict[Source, Line]:
     lines: defaultdict[Source, Line] = defaultdict(Line)
-    for node in plan.program.nodes:
-        lines[node.origin.source].tensors.update(_text(plan, value) for value in node.outputs)
+    program = plan.program
+    distinct = {
+        (node.origin.source, program.types[value], plan.numbers[program.slots[value]]): value
+        for node in program.nodes
+        for value in node.outputs
+    }
+    for (source, _, _), value in distinct.items():
+        lines[source].tensors.add(_text(plan, value))
     for found in plan.collectives:
         lines[found.source].collectives[f"{found.kind}({','.join(found.axes)})"] += found.total_bytes
     return lines

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from shardsim.cost.files import read_object
 from shardsim.errors import ShardsimError, unknown
+from shardsim.files import path_of, read_object
 from shardsim.models.architecture import Transformer, require_count
 from shardsim.models.presets import GPT, MIXED_WINDOWS, PRESETS, QKV
 
@@ -28,7 +27,23 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "gemma3_text": _GEMMA2 | {"head_norms": True, "heads": 8, "vocab": 262208},
     "gpt2": GPT | {"learned_positions": 1024, "vocab": 50257},
 }
-_ALIASES = dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), "qwen2")
+# A whole config always states its sizes. One that is nested in another leaves out these too.
+_SEVEN_B = {"layers": 32, "width": 4096, "heads": 32, "vocab": 32000}
+_SMALL_GEMMA = {"layers": 26, "width": 2304, "heads": 8, "hidden": 9216}
+_NESTED_SIZES: dict[str, dict[str, int]] = {
+    "llama": _SEVEN_B | {"hidden": 11008},
+    "mistral": _SEVEN_B | {"hidden": 14336},
+    "qwen2": _SEVEN_B | {"hidden": 22016, "vocab": 151936},
+    "gemma": {"layers": 28, "width": 3072, "heads": 16, "hidden": 24576},
+    "gemma2": _SMALL_GEMMA,
+    "gemma3_text": _SMALL_GEMMA,
+}
+_NESTS = ("text_config", "llm_config", "language_config")
+_ALIASES = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), "qwen2"),
+    "qwen3_vl_text": "qwen3",
+    "qwen3_vl_moe_text": "qwen3_moe",
+}
 _KEYS = {
     "layers": ("num_hidden_layers", "n_layer"),
     "width": ("hidden_size", "n_embd"),
@@ -54,10 +69,10 @@ def load(model: ModelLike) -> Transformer:
         return _from_config(model, "")
     if not isinstance(model, str | os.PathLike):
         raise ShardsimError(f"{model!r} is not a model. Give a preset's name, or the path of a config.json.")
-    path = Path(model)
-    if str(model).lower() in PRESETS and not path.exists():
+    path = path_of(model)
+    if str(model).lower() in PRESETS and not os.path.exists(path):
         return PRESETS[str(model).lower()]
-    if not (path.exists() or path.suffix == ".json"):
+    if not (os.path.exists(path) or path.suffix == ".json"):
         raise ShardsimError(
             f"{unknown('model', str(model), PRESETS)} Or download its config.json and give the path."
         )
@@ -70,8 +85,8 @@ def load(model: ModelLike) -> Transformer:
 
 
 def _from_config(content: Mapping[str, Any], name: str) -> Transformer:
-    text = content.get("text_config")
-    levels = (content, text) if isinstance(text, Mapping) else (content,)
+    nested = next((content[key] for key in _NESTS if isinstance(content.get(key), Mapping)), {})
+    levels = content, nested
     config = {key: value for level in levels for key, value in level.items() if value is not None}
     if "model_type" not in config:
         raise ShardsimError(f'There is no "model_type". Add one of: {", ".join(_FAMILIES)}.')
@@ -84,6 +99,10 @@ def _from_config(content: Mapping[str, Any], name: str) -> Transformer:
         )
 
     fields: dict[str, Any] = {"name": name or family} | _FAMILIES[family]
+    if nested.get("model_type"):
+        fields |= _NESTED_SIZES.get(family, {})
+    if (nested or content).get("num_key_value_heads", 0) is None:  # null means one for each head
+        fields.pop("kv_heads", None)
     for field, keys in (_KEYS | {f: k for f, k in _KEYS_IF_USED.items() if f in fields}).items():
         if key := next((key for key in keys if key in config), None):
             fields[field] = _count(config, key)
