@@ -15,10 +15,11 @@ from shardsim.planning.infer import OpStep
 from shardsim.planning.plan import Plan
 from shardsim.planning.resharding import hops
 from shardsim.planning.step import Collective, Step, format_bytes
-from shardsim.program.tracing import is_array, path_name
+from shardsim.program.arguments import is_array, path_name
 from shardsim.runtime.devices import devices_for
 from shardsim.runtime.run import plan_of
 from shardsim.verify.check import check
+from shardsim.verify.hlo_traffic import KINDS
 from shardsim.verify.report import Report
 from shardsim.verify.rule_check import RuleReport, verify_rule
 from shardsim.verify.rule_check.reading import is_layout, read_tensor
@@ -36,7 +37,6 @@ __all__ = [
 ]
 __tracebackhide__ = True  # pytest then shows the failing line of the test, not of this file
 
-KINDS = (hops.ALL_REDUCE, hops.ALL_GATHER, hops.REDUCE_SCATTER, hops.ALL_TO_ALL, hops.PERMUTE)
 _MOST_LISTED = 8
 
 

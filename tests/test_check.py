@@ -135,7 +135,7 @@ def test_a_run_makes_the_plans_collectives_and_no_others(name):
     module = compile_on(
         placement.mesh, runner.function, runner.feeds, [feed.spec for feed in runner.feeds]
     ).module()
-    compiled = TrafficReader(module, plan.mesh).of_computation(module.entry)
+    compiled = TrafficReader(module, plan.mesh).of_module()
 
     def calls(collectives):
         return sorted((c.kind, c.bytes_sent) for c in collectives for _ in range(c.count))

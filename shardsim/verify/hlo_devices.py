@@ -7,41 +7,52 @@ import numpy as np
 
 from shardsim.layout.axes import Axes, Axis, Layout, joined, replicated
 from shardsim.layout.mesh import Mesh
-from shardsim.verify.hlo import HloError, integers
+from shardsim.layout.tensor import resolve
+from shardsim.verify.hlo import HloError, integers, reading
 
 _IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
-_MESH = r"mesh\[([^]]*)\](?:,? ?device_ids=\((.*?\)?)\))?"
+_NAME = r"'[^']*'"
+_MESH = rf"mesh\[((?:{_NAME}=\d+,? ?)*)\](?:,? ?device_ids=\((.*?\)?)\))?"
+_AXES = rf"\{{(?:{_NAME}(?::\(\d+\)\d+)?,? ?)*\??\}}"
 
 
 def read_sharding(text: str, rank: int, mesh: Mesh) -> Layout | None:
     """`text` starts inside `sharding={`. None if the devices' order is not made of the mesh's axes."""
     if re.match(rf"(?:{_MESH},? ?)?(?:replicated|manual|maximal|unreduced)", text):
         return replicated(rank)
-    if tiled := re.match(rf"devices=\[([\d,]+)\](?:<={_IOTA}|([\d,]+))", text):
-        positions = np.array(integers(tiled[4])) if tiled[4] else _iota(tiled[2], tiled[3])
-        tiles = positions.reshape(integers(tiled[1]))
-        lines = [np.moveaxis(tiles, dim, 0).reshape(tiles.shape[dim], -1)[:, 0] for dim in range(rank)]
-    elif named := re.match(rf"{_MESH},? \[(.*?)\]", text):
-        theirs, order = _mesh(named[1], named[2])
-        lines = [order[theirs.groups(_axes(dim, theirs))[0]] for dim in re.findall(r"\{(.*?)\}", named[3])]
-    else:
-        raise HloError("a sharding", text)
+    with reading("a sharding", text):
+        if tiled := re.match(rf"devices=\[([\d,]+)\](?:<={_IOTA}|([\d,]+))", text):
+            positions = np.array(integers(tiled[4])) if tiled[4] else _iota(tiled[2], tiled[3], mesh)
+            tiles = _each_once(positions, mesh).reshape(integers(tiled[1]))
+            lines = [np.moveaxis(tiles, dim, 0).reshape(tiles.shape[dim], -1)[:, 0] for dim in range(rank)]
+        elif named := re.match(rf"{_MESH},? \[((?:{_AXES},? ?){{{rank}}})\]", text):
+            lines = [_along(named[1], named[2], dim, mesh) for dim in re.findall(_AXES, named[3])]
+        else:
+            raise HloError("a sharding", text)
     layout = [axes_along(line, mesh) for line in lines]
     return None if None in layout else tuple(axes or () for axes in layout)
 
 
 def read_groups(text: str, mesh: Mesh) -> np.ndarray:
-    """`text` starts after `replica_groups=`. Gives the positions of the first group."""
+    """`text` starts after `replica_groups=`. Gives the positions of the first of the largest groups."""
     if text.startswith("{}"):
         return np.arange(mesh.size)
-    if listed := re.match(r"\{\{([\d,]+)\}", text):
-        return np.array(integers(listed[1]))
-    if iota := re.match(rf"\[\d+,(\d+)\]<={_IOTA}", text):
-        return _iota(iota[2], iota[3])[: int(iota[1])]
-    if named := re.match(rf"{_MESH},? \{{(.*?)\}}", text):
-        theirs, order = _mesh(named[1], named[2])
-        return order[theirs.groups(_axes(named[3], theirs))[0]]
+    if listed := re.match(r"\{(?:\{[\d, ]+\},? ?)+\}", text):
+        _each_once(np.array(integers(listed[0])), mesh)
+        return np.array(max(map(integers, listed[0].split("}")), key=len))
+    if iota := re.match(rf"\[(\d+),(\d+)\]<={_IOTA}(?![^,\s])", text):
+        return _iota(iota[3], iota[4], mesh).reshape(int(iota[1]), int(iota[2]))[0]
+    if named := re.match(rf"{_MESH},? ({_AXES})", text):
+        return _along(named[1], named[2], named[3], mesh)
     raise HloError("device groups", text)
+
+
+def read_pairs(text: str, mesh: Mesh) -> np.ndarray:
+    """`text` starts after `source_target_pairs=`. Gives a row of sources and a row of targets."""
+    listed = re.match(r"\{(?:\{\d+, ?\d+\},? ?)*\}", text)
+    if not listed or max(integers(listed[0]), default=0) >= mesh.size:
+        raise HloError("pairs of devices", text)
+    return np.array(integers(listed[0]), int).reshape(-1, 2).T
 
 
 def axes_along(positions: np.ndarray, mesh: Mesh) -> Axes | None:
@@ -73,28 +84,28 @@ def axes_crossed(sources: np.ndarray, targets: np.ndarray, mesh: Mesh) -> Axes:
     )
 
 
-def _iota(shape: str, order: str | None) -> np.ndarray:
+def _each_once(positions: np.ndarray, mesh: Mesh) -> np.ndarray:
+    if not np.array_equal(np.sort(positions), np.arange(mesh.size)):
+        raise ValueError(f"These are not the {mesh.size} devices of the mesh.")
+    return positions
+
+
+def _iota(shape: str, order: str | None, mesh: Mesh) -> np.ndarray:
     sizes = integers(shape)
     return (
-        np.arange(math.prod(sizes))
-        .reshape(sizes)
-        .transpose(integers(order) if order else range(len(sizes)))
-        .ravel()
+        np.arange(mesh.size).reshape(sizes).transpose(integers(order) if order else range(len(sizes))).ravel()
     )
 
 
-def _mesh(axes: str, ids: str | None) -> tuple[Mesh, np.ndarray]:
-    theirs = Mesh({name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", axes)})
-    if ids and (iota := re.search(_IOTA, ids)):
-        return theirs, _iota(iota[1], iota[2])
-    return theirs, np.array(integers(ids)) if ids else np.arange(theirs.size)
-
-
-def _axes(text: str, mesh: Mesh) -> Axes:
-    parts = []
-    for name, before, size in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", text):
-        whole = mesh.axis(name)
-        parts.append(
-            Axis(name, int(size), int(before), whole.size // int(before) // int(size)) if size else whole
-        )
-    return tuple(parts)
+def _along(sizes: str, ids: str | None, axes: str, mesh: Mesh) -> np.ndarray:
+    """The first group of positions along some axes of a mesh of XLA's own."""
+    theirs = Mesh({name: int(size) for name, size in re.findall(rf"({_NAME})=(\d+)", sizes)})
+    if theirs.size != mesh.size:
+        raise ValueError(f"The mesh has {mesh.size} devices, not {theirs.size}.")
+    iota = re.search(_IOTA, ids or f"[{mesh.size}]")
+    order = _iota(iota[1], iota[2], mesh) if iota else _each_once(np.array(integers(ids or "")), mesh)
+    parts = [
+        Axis(name, int(size), int(before), after=0) if size else name
+        for name, before, size in re.findall(rf"({_NAME})(?::\((\d+)\)(\d+))?", axes)
+    ]
+    return order[theirs.groups(resolve([tuple(parts)], theirs)[0])[0]]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from shardsim.layout.dtypes import as_dtype
+from shardsim.layout.axes import Axes
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.resharding.hops import (
     ALL_GATHER,
@@ -18,12 +18,15 @@ from shardsim.planning.resharding.hops import (
 )
 from shardsim.planning.step import Collective
 from shardsim.program.source import Source
-from shardsim.verify.hlo import HloError, Instruction, Module, integers
-from shardsim.verify.hlo_devices import axes_along, axes_crossed, read_groups
+from shardsim.verify.hlo import HloError, Instruction, Module, arrays_of, members_of, reading
+from shardsim.verify.hlo_devices import axes_along, axes_crossed, read_groups, read_pairs
 
-_KINDS = (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PERMUTE)
+KINDS = (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PERMUTE)
 _BROADCAST = "collective-broadcast"
-_CALLS = ("call", "fusion", "async-start")
+_CALLS = ("call", "call-start", "fusion", "fusion-start", "async-start")
+_AFTER_START = ("-update", "-done")
+_NAMED_LIKE_A_COLLECTIVE = re.compile(r"\b(?:all|collective|send|recv)\b")
+_BETWEEN_DEVICES = re.compile(r"replica_groups|source_target_pairs|channel_id")
 
 
 class TrafficReader:
@@ -31,59 +34,74 @@ class TrafficReader:
         self, module: Module, mesh: Mesh, locate: Callable[[Instruction], Source] = lambda _: Source()
     ) -> None:
         self.module, self.mesh, self.locate = module, mesh, locate
+        self._found: dict[str, list[Collective] | None] = {}
+        """None while a computation is being read."""
 
     def of_computation(self, name: str) -> list[Collective]:
-        return [found for instruction in self.module.computations[name] for found in self.of(instruction)]
+        if name in self.module.computations and name not in self._found:
+            self._found[name] = None
+            self._found[name] = [found for each in self.module.computations[name] for found in self.of(each)]
+        if (found := self._found.get(name)) is None:
+            raise HloError("a computation that is called", name)
+        return found
+
+    def of_module(self) -> list[Collective]:
+        found = self.of_computation(self.module.entry)
+        for name in self.module.computations.keys() - self._found.keys():
+            if self.of_computation(name):
+                raise HloError("what calls a computation that has collectives", name)
+        return found
 
     def of(self, instruction: Instruction) -> list[Collective]:
         """Those that an instruction is, or calls."""
         opcode = instruction.opcode
-        if opcode.removesuffix("-start") in (*_KINDS, _BROADCAST):
-            return list(self._collective(instruction))
-        if opcode == "while":
-            trips = int(instruction.find(r"known_trip_count\W+n\W+(\d+)") or 1)
-            parts = (instruction.require(rf"{part}=%?([\w.-]+)") for part in ("condition", "body"))
-            return [
-                dataclasses.replace(c, count=c.count * trips)
-                for part in parts
-                for c in self.of_computation(part)
-            ]
-        if opcode in _CALLS:
-            return self.of_computation(instruction.require(r"(?:to_apply|calls)=%?([\w.-]+)"))
-        if opcode == "conditional":
-            listed = instruction.find(r"branch_computations=\{(.*?)\}")
-            names = (
-                re.findall(r"%([\w.-]+)", listed)
-                if listed
-                else re.findall(r"_computation=%([\w.-]+)", instruction.rest)
-            )
-            return max(map(self.of_computation, names), key=lambda found: sum(c.total_bytes for c in found))
-        if re.search(r"replica_groups=|source_target_pairs=", instruction.rest.partition("metadata=")[0]):
+        stem = re.sub(r"-(start|update|done)$", "", opcode)
+        if opcode.endswith(_AFTER_START) and stem in (*KINDS, _BROADCAST, *_CALLS, "async"):
+            return []
+        if stem in (*KINDS, _BROADCAST):
+            with reading(f"a {opcode}", instruction.rest):
+                return list(self._collective(instruction, stem))
+        if _NAMED_LIKE_A_COLLECTIVE.search(opcode.removeprefix("after-all")) or _BETWEEN_DEVICES.search(
+            instruction.code
+        ):
+            if stem in ("send", "recv") and "is_host_transfer=true" in instruction.code:
+                return []
             raise HloError(f"the collective {opcode}", instruction.rest)
-        return []
+        called = list(map(self.of_computation, instruction.callees))
+        if not any(called):
+            return []
+        if opcode == "conditional":
+            return max(called, key=lambda found: sum(each.total_bytes for each in found))
+        if opcode not in ("while", *_CALLS):
+            raise HloError(f"how often a {opcode} calls its collectives", instruction.rest)
+        trips = int(instruction.find(r'known_trip_count\\?":\{\\?"n\W+(\d+)') or 1)
+        return [dataclasses.replace(each, count=each.count * trips) for found in called for each in found]
 
-    def _collective(self, instruction: Instruction) -> Iterator[Collective]:
-        kind, arrays, mesh = instruction.opcode.removesuffix("-start"), instruction.arrays, self.mesh
-        if kind != instruction.opcode and kind != ALL_REDUCE:  # an asynchronous start also lists its operands
-            arrays = arrays[1:2] if kind == PERMUTE else arrays[len(arrays) // 2 :]
-        if kind == PERMUTE:
-            pairs = np.array(
-                integers(instruction.require(r"source_target_pairs=\{((?:\{\d+,\d+\},?)*)\}"))
-            ).reshape(-1, 2)
-            axes, size = axes_crossed(pairs[:, 0], pairs[:, 1], mesh), 2
-        else:
-            group = np.sort(read_groups(instruction.require(r"replica_groups=(.*)"), mesh))
-            axes, size = axes_along(group, mesh) or axes_crossed(group[:1], group, mesh), len(group)
+    def _collective(self, instruction: Instruction, kind: str) -> Iterator[Collective]:
+        result = instruction.type
+        # An asynchronous start lists its operands and then its results. An all-reduce's need not.
+        if kind != instruction.opcode and (kind != ALL_REDUCE or result.startswith("((")):
+            result = members_of(result)[1]
+        arrays, (axes, size) = arrays_of(result), self._group(instruction, kind)
         if kind == ALL_TO_ALL:  # its pieces may be listed one by one
-            arrays = [arrays[0]._replace(shape=(len(arrays), *arrays[0].shape))]
+            arrays = [arrays[0]._replace(shape=(sum(x.bytes for x in arrays) // arrays[0].dtype.itemsize,))]
         for array in arrays:
-            send = Send(
-                PERMUTE if kind == _BROADCAST else kind,
-                axes,
-                array.bytes * (size if kind == REDUCE_SCATTER else 1),
-            )
-            if sent := round(send.bytes_sent(1, size)):
-                dtype = as_dtype(
-                    {"pred": "bool"}.get(array.dtype) or re.sub(r"^f([468])e", r"float\1_e", array.dtype)
+            larger = array.bytes * (size if kind == REDUCE_SCATTER else 1)
+            if sent := round(Send(PERMUTE if kind == _BROADCAST else kind, axes, larger).bytes_sent(1, size)):
+                yield Collective(
+                    kind, tuple(map(str, axes)), array.dtype, sent, source=self.locate(instruction)
                 )
-                yield Collective(kind, tuple(map(str, axes)), dtype, sent, source=self.locate(instruction))
+
+    def _group(self, instruction: Instruction, kind: str) -> tuple[Axes, int]:
+        """The axes that a collective runs over, and how many devices take part in each."""
+        if kind == PERMUTE:
+            sources, targets = read_pairs(instruction.require(r"source_target_pairs=(.*)"), self.mesh)
+            return axes_crossed(sources, targets, self.mesh), 2
+        groups = instruction.require(r"replica_groups=(.*)")
+        # Ids that are not global name replicas. JAX has only one, and it stands for all its partitions.
+        is_by_replica = (
+            "channel_id" in instruction.code and "use_global_device_ids=true" not in instruction.code
+        )
+        is_all = is_by_replica and groups.startswith("{{0}}")
+        group = np.sort(read_groups("{}" if is_all else groups, self.mesh))
+        return axes_along(group, self.mesh) or axes_crossed(group[:1], group, self.mesh), len(group)

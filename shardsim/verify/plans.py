@@ -11,12 +11,13 @@ from shardsim.layout.axes import Layout, Shape
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.plan import Plan
 from shardsim.program import rewriting
+from shardsim.program.arguments import is_array
 from shardsim.program.graph import Pin
 from shardsim.program.source import Source
-from shardsim.program.tracing import is_array, trace
+from shardsim.program.tracing import trace
 from shardsim.runtime.devices import Placement
 from shardsim.verify.compiler import Compiled, Specs, compile_on, tensor_like
-from shardsim.verify.hlo import Instruction, Module
+from shardsim.verify.hlo import Instruction, Module, shape_of
 from shardsim.verify.hlo_devices import read_sharding
 from shardsim.verify.hlo_traffic import TrafficReader
 from shardsim.verify.report import Difference, Report, Side
@@ -114,9 +115,7 @@ def compare_with_xla(report: Report, program: XlaProgram, placement: Placement) 
         for x, sharding in zip(plan.results, compiled.executable.output_shardings)
     ]
     report.predicted = Side(plan.results, plan.collectives)
-    report.xla = Side(
-        tuple(chosen), tuple(TrafficReader(module, plan.mesh, locate).of_computation(module.entry))
-    )
+    report.xla = Side(tuple(chosen), tuple(TrafficReader(module, plan.mesh, locate).of_module()))
     if plan.uneven_arguments:
         report.note("jit takes no uneven arguments, so XLA is given those as constraints, which it pads.")
     if not all(result.is_even for result in plan.results):
@@ -138,10 +137,9 @@ def _parted_layouts(plan: Plan, tags: Sequence[int | None], module: Module) -> t
     theirs: defaultdict[tuple[int, Shape], list[Layout | None]] = defaultdict(list)
     known: dict[tuple[str, int], Layout | None] = {}
     for instruction in (each for computation in module.computations.values() for each in computation):
-        named, is_single = instruction.find(_LAST_TAG), not instruction.type.startswith("(")
-        if named and is_single and instruction.opcode not in _NOT_RESULTS:
+        named, shape = instruction.find(_LAST_TAG), shape_of(instruction.type)
+        if named and shape is not None and instruction.opcode not in _NOT_RESULTS:
             sharding = instruction.find(r"sharding=\{(.*?)(?:, metadata=|, frontend|$)") or "replicated"
-            shape = instruction.arrays[0].shape
             if (sharding, len(shape)) not in known:
                 known[sharding, len(shape)] = read_sharding(sharding, len(shape), plan.mesh)
             theirs[int(named), shape].append(known[sharding, len(shape)])

@@ -87,9 +87,14 @@ def compare_with_xla(reports: Sequence[Report], placement: Placement) -> None:
         [None if step.wanted else tensor.spec for step in steps for tensor in step.given],
         [tensor.spec if step.wanted else None for step in steps for tensor in step.results],
     )
+    by_case = _collectives_by_case(compiled.module(), steps)
+    if by_case is None:
+        for report, _ in asked:
+            compare_with_xla([report], placement)
+        return
     arguments = iter(compiled.executable.input_shardings[0])
     results = iter(compiled.executable.output_shardings)
-    for (report, step), collectives in zip(asked, _collectives_by_case(compiled.module(), steps)):
+    for (report, step), collectives in zip(asked, by_case):
         shardings = [next(arguments) for _ in step.given], [next(results) for _ in step.results]
         stage, chosen = ("given", shardings[0]) if step.wanted else ("results", shardings[1])
         unpadded = getattr(report.subject, stage)
@@ -153,18 +158,26 @@ def side_by_side(functions: Sequence[Callable[..., Any]], counts: Sequence[int])
     return every
 
 
-def _collectives_by_case(module: Module, steps: Sequence[OpStep]) -> list[list[Collective]]:
-    """The cases share no data, so a collective belongs to the one whose arguments reach it."""
-    case_of_parameter = [case for case, step in enumerate(steps) for _ in step.given]
+def _collectives_by_case(module: Module, steps: Sequence[OpStep]) -> list[list[Collective]] | None:
+    """The cases share no data, so a collective belongs to the one whose arguments reach it.
+
+    None if some collective has no such case, or several.
+    """
     reader = TrafficReader(module, steps[0].mesh)
-    owners: dict[str, int | None] = {}
+    every = reader.of_module()
+    if len(steps) == 1:
+        return [every]
+    case_of_parameter = [case for case, step in enumerate(steps) for _ in step.given]
+    cases: dict[str, set[int]] = {}
     found: list[list[Collective]] = [[] for _ in steps]
     for instruction in module.computations[module.entry]:
+        reached = cases[instruction.name] = {
+            case for name in instruction.operands for case in cases.get(name, ())
+        }
         if instruction.opcode == "parameter":
-            owners[instruction.name] = case_of_parameter[int(instruction.require(r"(\d+)"))]
-        elif (
-            owner := next((owners[name] for name in instruction.operands if name in owners), None)
-        ) is not None:
-            owners[instruction.name] = owner
-            found[owner] += reader.of(instruction)
+            reached.add(case_of_parameter[int(instruction.require(r"(\d+)"))])
+        if collectives := reader.of(instruction):
+            if len(reached) != 1:
+                return None
+            found[min(reached)] += collectives
     return found
