@@ -43,9 +43,7 @@ def test_a_config_is_searched_from_no_annotations(cli, tmp_path):
 
 def test_text_has_the_code_and_the_runners_up_and_a_page_has_the_plan(cli, tmp_path):
     page = tmp_path / "found.html"
-    status, out, _ = cli(
-        "search", MLP, "--devices", 4, "--axes", "data,model", *CHIP, "--free", "--html", page
-    )
+    status, out, _ = cli("search", MLP, "--devices", 4, *CHIP, "--free", "--html", page)
     assert status == 0
     assert all(part in out for part in ("mesh = {'data': ", "in_specs = [", "why it lost"))
     assert all(part in page.read_text() for part in ("in_specs = [", "mlp.py", "<svg"))

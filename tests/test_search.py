@@ -250,6 +250,16 @@ def test_arguments_may_hold_other_things_than_arrays():
     assert found.in_specs[0] == {"activation": None, "weight": P(None, "x")}
 
 
+def test_a_static_number_cannot_change_after_the_search():
+    def repeated(x, times):
+        return functools.reduce(lambda y, _: y @ x, range(times), x)
+
+    found = ss.search(repeated, array(8, 8), 2, devices=2, chip=CHIP)
+    assert jax.eval_shape(lambda x: found.fn(x, 2), array(8, 8)).shape == (8, 8)
+    with pytest.raises(ss.ShapeError, match="made for times=2, and got 3"):
+        found.fn(np.ones((8, 8), "f4"), 3)
+
+
 def test_one_device_and_scalars_need_no_choices():
     assert ss.search(mlp, *[array(8, 8)] * 3, devices=1, chip=CHIP).mesh == {"x": 1}
     assert ss.search(jnp.sin, array(), devices=4, chip=CHIP).in_specs == (P(),)

@@ -101,7 +101,7 @@ def _search(args: argparse.Namespace) -> "Found | Suggestions":
             "out_specs": None if is_free else target.out_specs,
         }
         if args.devices is not None:
-            options |= {"devices": args.devices, "axes": axes or own}
+            options |= {"devices": args.devices, "axes": axes or own or target.named_axes or None}
         elif args.mesh or (own and not is_model):
             options["mesh"] = read_mesh(args.mesh, own or "xyzw") if args.mesh else target.mesh
         else:

@@ -12,10 +12,12 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from shardsim.errors import ShapeError, ShardingError
 from shardsim.layout.mesh import Mesh
+from shardsim.program.arguments import Static, is_array, is_number
 from shardsim.program.graph import Node, Pin, Program, Traced, Value
 from shardsim.program.lowering import type_of
 from shardsim.program.rewriting import Path, path_of, rewritten, unconstrained
-from shardsim.program.tracing import is_array, trace
+from shardsim.program.tracing import trace
+from shardsim.program.updates import apply_updates
 from shardsim.rules.op import Op
 from shardsim.rules.registry import describe
 
@@ -148,25 +150,31 @@ def _like_original(program: Program, rewrite: Callable[[Program], Flat]) -> Call
         with jax.core.eval_context():  # this runs inside the caller's own trace
             return rewrite(retraced(program, trace(traced.function, *traced.args, mesh=mesh)))
 
-    types = [program.types[argument.value] for argument in program.arguments]
-    paths = [argument.path for argument in program.arguments]
-
     @functools.wraps(traced.function, updated=())
     def function(*args: Any) -> Any:
         arrays = [leaf for leaf in jax.tree.leaves(args) if is_array(leaf)]
-        if len(arrays) != len(types):
-            raise ShapeError(
-                f"This function was made for {len(types)} arrays, and got {len(arrays)}. {_AGAIN}"
-            )
-        for path, kind, found in zip(paths, types, map(jax.typeof, arrays)):
-            if (found.shape, found.dtype) != kind:
-                raise ShapeError(
-                    f"This function was made for {path} of {kind.dtype}{list(kind.shape)}, "
-                    f"and got {found.dtype}{list(found.shape)}. {_AGAIN}"
-                )
-        return traced.out_tree.unflatten(for_mesh(jax.sharding.get_abstract_mesh())(*arrays))
+        _require_same_arguments(program, arrays)
+        outputs = for_mesh(jax.sharding.get_abstract_mesh())(*arrays)
+        return apply_updates(traced.function, args, traced.out_tree.unflatten(outputs))
 
     return function
+
+
+def _require_same_arguments(program: Program, arrays: Sequence[Any]) -> None:
+    originals = [leaf for leaf in jax.tree.leaves(_traced(program).args) if is_array(leaf)]
+    if len(arrays) != len(originals):
+        raise ShapeError(
+            f"This function was made for {len(originals)} arrays, and got {len(arrays)}. {_AGAIN}"
+        )
+    for (value, path, *_), original, array in zip(program.arguments, originals, arrays):
+        kind, found = program.types[value], jax.typeof(array)
+        if (found.shape, found.dtype) != kind:
+            raise ShapeError(
+                f"This function was made for {path} of {kind.dtype}{list(kind.shape)}, "
+                f"and got {found.dtype}{list(found.shape)}. {_AGAIN}"
+            )
+        if isinstance(original, Static) and is_number(array) and array != original.value:
+            raise ShapeError(f"This function was made for {path}={original.value}, and got {array}. {_AGAIN}")
 
 
 def moved_to(program: Program, mesh: Mesh) -> Program:

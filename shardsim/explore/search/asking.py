@@ -1,6 +1,5 @@
 """Checks what a user asks of `search` and `suggest`, and turns it into meshes and a task."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +9,14 @@ from shardsim.cost.chip_files import ChipLike, chip_of
 from shardsim.cost.chips import Chip
 from shardsim.cost.units import read_quantity
 from shardsim.errors import ShardsimError
-from shardsim.layout.mesh import Mesh, MeshLike, mesh_shapes
+from shardsim.layout.mesh import Mesh, MeshLike, count_mesh_shapes, mesh_shapes
+from shardsim.program.arguments import is_array
 from shardsim.program.constraining import without_constraints
 from shardsim.program.graph import Program
-from shardsim.program.tracing import is_array, trace
+from shardsim.program.tracing import trace
 
 OWN_AXES = ("x", "y")
-MOST_AXES, MOST_DEVICES, MOST_MESHES = 3, 2**20, 200
+MOST_AXES, MOST_MESHES = 3, 200
 
 
 def limited_chip(chip: ChipLike, memory_limit: float | str | None) -> Chip:
@@ -32,20 +32,18 @@ def meshes_to_try(devices: int | None, mesh: MeshLike | None, axes: Sequence[str
         raise ShardsimError("Give either devices=, with axes= if you like, or mesh= for one mesh alone.")
     if mesh is not None:
         return [_within_limits(Mesh.of(mesh))]
-    if isinstance(devices, bool) or not hasattr(devices, "__index__") or not 1 <= devices <= MOST_DEVICES:  # type: ignore[operator]
-        raise ShardsimError(f"devices is {devices!r}; give a whole number from 1 to {MOST_DEVICES:,}.")
-    count = operator.index(devices)  # type: ignore[arg-type]
-    names = OWN_AXES if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
-    if not 0 < len(set(names)) == len(names) <= MOST_AXES:
-        raise ShardsimError(f"axes is {list(names)}; give 1 to {MOST_AXES} names, each once.")
-    shapes = mesh_shapes(count, names)[::-1]
-    if axes is None:  # nothing else refers to these names, so an axis of size 1 can go
-        shapes = [{names[0]: count}, *(shape for shape in shapes if 1 not in shape.values())]
-    if len(shapes) > MOST_MESHES:
+    assert devices is not None
+    names = OWN_AXES if axes is None else axes
+    if (meshes := count_mesh_shapes(devices, names)) > MOST_MESHES:
         raise ShardsimError(
-            f"{count:,} devices on {len(names)} axes make {len(shapes):,} meshes, and a search takes at most "
+            f"{devices:,} devices on those axes make {meshes:,} meshes, and a search takes at most "
             f"{MOST_MESHES}. Use fewer axes, or pass mesh=."
         )
+    shapes = mesh_shapes(devices, names)[::-1]
+    if len(shapes[0]) > MOST_AXES:
+        raise ShardsimError(f"axes is {list(shapes[0])}; give at most {MOST_AXES} names.")
+    if axes is None:  # nothing else refers to these names, so an axis of size 1 can go
+        shapes = [{OWN_AXES[0]: devices}, *(shape for shape in shapes if 1 not in shape.values())]
     return sorted(map(Mesh, shapes), key=lambda mesh: len(mesh.spanning_axes))
 
 

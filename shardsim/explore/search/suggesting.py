@@ -1,6 +1,7 @@
 """`suggest`: for a program that has its layouts, the few constraints that save the most traffic."""
 
-import math
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +12,9 @@ from shardsim.explore.search.asking import limited_chip, meshes_to_try, traced_f
 from shardsim.explore.search.candidates import Score
 from shardsim.explore.search.constraints import Constraint, specs_by_site
 from shardsim.explore.search.contest import Contest
+from shardsim.explore.search.groups import tensors_of
 from shardsim.explore.search.placing import Trials, corrections, operand_constraints
+from shardsim.explore.search.prices import traffic_of
 from shardsim.explore.search.task import Clock, Task, replaced_arguments
 from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import MeshLike
@@ -23,13 +26,15 @@ from shardsim.planning.resharding.routes import route
 from shardsim.planning.step import format_bytes
 from shardsim.program import annotations
 from shardsim.program.constraining import constrained
-from shardsim.program.graph import Pin
+from shardsim.program.graph import Pin, Value
 from shardsim.shown import Shown
 
 _LEAST_SAVING = 0.01
 """Of the traffic at the start."""
 _TIME_MARGIN = 1.01
 _MOST_PER_GROUP, _MOST_RETRIED = 2, 24
+_MOST_NODES_TRIED = 300_000
+"""Trying a constraint plans the whole program, so a large one tries only those near the most traffic."""
 
 
 class Suggestion(NamedTuple):
@@ -150,8 +155,32 @@ def _pool(task: Task, plan: Plan, clock: Clock) -> list[Constraint]:
         pool += corrections(candidate, plan, _MOST_PER_GROUP) + operand_constraints(
             candidate, candidate.rereads
         )
+    pool, most = list(dict.fromkeys(pool)), max(_MOST_NODES_TRIED // (len(plan.steps) or 1), _MOST_RETRIED)
+    if len(pool) > most:
+        pool = _by_traffic_nearby(pool, task, plan)[:most]
     # On a tie the first wins, and a result in the forward pass is the easiest to write by hand.
-    return sorted(dict.fromkeys(pool), key=lambda c: (c.direction == "backward", c.operand is not None))
+    return sorted(pool, key=lambda c: (c.direction == "backward", c.operand is not None))
+
+
+def _by_traffic_nearby(pool: Sequence[Constraint], task: Task, plan: Plan) -> list[Constraint]:
+    """Most first. An operand's constraint mostly changes its own op, and a result's its whole group."""
+    program, groups = task.program, task.groups
+
+    def group(value: Value) -> int | None:
+        return None if (view := groups.view_of[value]) is None else groups.views[view].choice
+
+    by_node, by_group = Counter[int](), Counter[int | None]()
+    for transfer in plan.traffic.transfers:
+        sent = round(transfer.message.bytes_sent) * plan.traffic.counts[transfer.scope]
+        by_node[transfer.node] += sent
+        by_group.update(dict.fromkeys(map(group, tensors_of(program.nodes[transfer.node])), sent))
+
+    def nearby(constraint: Constraint) -> int:
+        if constraint.operand is None:
+            return by_group[group(constraint.sites[0].value(program))]
+        return sum(by_node[site.node] for site in constraint.sites)
+
+    return sorted(pool, key=nearby, reverse=True)
 
 
 def _greedy(pool: list[Constraint], plan: Plan, trials: Trials, clock: Clock) -> Iterator[Constraint]:
@@ -160,27 +189,27 @@ def _greedy(pool: list[Constraint], plan: Plan, trials: Trials, clock: Clock) ->
 
     def traffic_with(constraint: Constraint) -> float:
         tried = trials.plan([*chosen, constraint])
-        score = Score.of(tried, task)
-        if score.seconds > start.seconds * _TIME_MARGIN or score.peak > task.chip.memory:
-            return math.inf
         # A result left in some other layout only moves traffic into the next step.
         owed = (
             min(_bytes_to(x, old), _bytes_to(x, own))
             for x, old, own in zip(tried.results, plan.results, natural)
         )
-        return score.traffic + sum(owed)
+        return traffic_of(tried) + sum(owed)
+
+    def is_harmless(constraint: Constraint) -> bool:
+        score = Score.of(trials.plan([*chosen, constraint]), task)
+        return score.seconds <= start.seconds * _TIME_MARGIN and score.peak <= task.chip.memory
 
     current: float = start.traffic
     while traffic := {c: traffic_with(c) for index, c in enumerate(pool) if not (index and clock.is_up())}:
-        best, *others = sorted(traffic, key=traffic.__getitem__)
-        if current - traffic[best] <= _LEAST_SAVING * start.traffic:
+        pool = sorted(traffic, key=traffic.__getitem__)
+        is_worthwhile = [current - traffic[c] > _LEAST_SAVING * start.traffic for c in pool]
+        if (best := next(filter(is_harmless, itertools.compress(pool, is_worthwhile)), None)) is None:
             return
         yield best
         chosen.append(best)
-        current, pool = (
-            traffic[best],
-            [c for c in others if set(c.sites).isdisjoint(best.sites)][:_MOST_RETRIED],
-        )
+        others = [c for c in pool[pool.index(best) :] if set(c.sites).isdisjoint(best.sites)]
+        current, pool = traffic[best], others[:_MOST_RETRIED]
 
 
 def _bytes_to(source: Tensor, target: Tensor) -> float:
