@@ -74,6 +74,8 @@ def test_a_config_is_read_as_it_is_saved(tmp_path):
         (LLAMA | {"vocab_size": "many"}, {}, "vocab_size is 'many'"),
         (LLAMA | {"tie_word_embeddings": "no"}, {}, "true or false"),
         (LLAMA | {"num_key_value_heads": 5}, {}, "cannot share"),
+        (LLAMA | {"model_type": "mixtral", "num_experts_per_tok": 10**6}, {}, "from 0 to 256"),
+        ("mixtral-8x7b", {"sequence": 2**30}, "experts' slots"),
         ("gpt2", {"sequence": 2048}, "learned 1,024 positions"),
         (TINY, {"batch": 0}, "batch is 0"),
         (TINY, {"accumulation": 3}, "3 equal parts"),

@@ -220,3 +220,14 @@ def test_commands_write_one_page_that_refers_to_nothing(cli, tmp_path, words, ex
         found.get("src") or found["href"] for _, found in tags_of(page) if {"src", "href"} & found.keys()
     ] == ["data:,"]
     assert "url(" not in page
+
+
+def test_long_lists_are_cut_and_say_so(tmp_path, monkeypatch):
+    plan = layered_plan(tmp_path, layers=2)
+    whole = page_of(plan)
+    monkeypatch.setattr("shardsim.views.sections._MOST_LISTED", 1)
+    cut = page_of(plan)
+    assert "Not listed" not in whole and len(cut) < len(whole)
+    assert all(noun in cut for noun in ("cheaper collectives", "smaller arguments", "later ops"))
+    with pytest.raises(ss.ShardsimError, match="over 1,000 things"):
+        page_of([plan] * 1001)

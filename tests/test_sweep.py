@@ -78,6 +78,14 @@ def test_names_stay_text_in_a_csv():
     assert found.to_csv().startswith("'=1+1,mesh.seconds,seconds,")
 
 
+def test_too_many_plans_of_a_long_program_are_refused():
+    def long(x):
+        return jax.lax.fori_loop(0, 12_000, lambda _, x: jax.lax.sin(x), x, unroll=True)
+
+    with pytest.raises(ss.ShardsimError, match="4,845 meshes of 12,001 ops"):
+        ss.sweep(long, X, devices=2**16, axes=tuple("abcde"), chip="h200")
+
+
 def test_an_empty_sweep_says_why():
     with pytest.raises(IndexError, match=r"nearest is data=1,model=16: needs 4\.\d+ MB"):
         ss.sweep(layer, X, W, **OPTIONS, memory_limit=1)[0]
@@ -90,7 +98,7 @@ def test_an_empty_sweep_says_why():
         ({"devices": 10**30}, "from 1 to"),
         ({"devices": 2**20, "axes": tuple("abcdefgh")}, "888,030 meshes"),
         ({"axes": ("data", "data")}, "repeat"),
-        ({"axes": ()}, "at least one"),
+        ({"axes": ()}, "1 to 32 axes"),
         ({"axes": ("data", "tensor")}, "Unknown mesh axis 'model'"),
         ({"memory_limit": "plenty"}, "memory limit"),
         ({"where": lambda mesh: False}, "No mesh"),

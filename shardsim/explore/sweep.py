@@ -1,20 +1,16 @@
 """`sweep`: one program on every mesh shape of some devices."""
 
-import math
-import operator
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardsim.cost.chip_files import ChipLike, chip_of
 from shardsim.cost.estimate import estimate
 from shardsim.cost.memory import memory_of
-from shardsim.cost.topology import prime_factors
 from shardsim.cost.units import read_quantity
 from shardsim.errors import ShardsimError
 from shardsim.explore.rows import Rejected, Row, Sweep
 from shardsim.garbage import collecting_rarely
-from shardsim.layout.mesh import Mesh, mesh_shapes
+from shardsim.layout.mesh import MOST_SHAPES, Mesh, count_mesh_shapes, mesh_shapes
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.predict import predict
 from shardsim.planning.step import format_bytes
@@ -22,7 +18,9 @@ from shardsim.program.annotations import argument_pins
 from shardsim.program.graph import Program
 from shardsim.program.tracing import for_mesh, trace
 
-MOST_DEVICES, MOST_MESHES = 2**24, 5_000
+MOST_MESHES = 5_000
+MOST_OPS_IN_ALL = 50_000_000
+"""Over all the plans of a sweep, which keeps them."""
 
 
 @collecting_rarely()
@@ -52,6 +50,11 @@ def sweep(
         raise ShardsimError("A Program already knows its arguments; pass it alone.")
     alone = Mesh(dict.fromkeys(axes, 1))
     program = for_mesh(fn, alone) if isinstance(fn, Program) else trace(fn, *args, mesh=alone)
+    if len(meshes) * len(program.nodes) > MOST_OPS_IN_ALL:
+        raise ShardsimError(
+            f"{len(meshes):,} meshes of {len(program.nodes):,} ops each exceed the {MOST_OPS_IN_ALL:,} "
+            "ops that a sweep takes. Use fewer axes, pick meshes with where=, or scan over the layers."
+        )
     options: dict[str, Any] = {"in_specs": in_specs, "out_specs": out_specs, "donate_argnums": donate_argnums}
     predict(program, mesh=alone, **options)  # a mistake in the specs is an error, not a fault of each mesh
     pinned = _pinned_arguments(program, in_specs)
@@ -80,15 +83,8 @@ def sweep(
 def _meshes(
     devices: int, axes: Sequence[str], where: Callable[[dict[str, int]], bool] | None
 ) -> list[dict[str, int]]:
-    if not hasattr(devices, "__index__") or not 1 <= devices <= MOST_DEVICES:
-        raise ShardsimError(f"devices is {devices!r}; give a whole number from 1 to {MOST_DEVICES:,}.")
-    if len(set(axes)) < len(axes):
-        raise ShardsimError(f"The axes {list(axes)} repeat a name; give each once.")
-    powers = Counter(prime_factors(devices)).values()
-    count = math.prod(math.comb(power + len(axes) - 1, power) for power in powers)
-    meshes = (
-        mesh_shapes(operator.index(devices), axes) if count <= MOST_MESHES * (20 if where else 1) else None
-    )
+    count = count_mesh_shapes(devices, axes)
+    meshes = mesh_shapes(devices, axes) if count <= (MOST_SHAPES if where else MOST_MESHES) else None
     if meshes is not None and where:
         meshes = list(filter(where, meshes))
     if meshes is None or len(meshes) > MOST_MESHES:

@@ -6,7 +6,9 @@ from typing import Any
 
 from shardsim.errors import ShardsimError
 
-_LARGEST = 2**31 - 1
+LARGEST = 2**31 - 1
+_MOST_VISITED = 256
+"""Each expert that a token visits is picked by ops of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,7 @@ class Transformer:
         for field in dataclasses.fields(self):
             if field.type is int:
                 require_count(getattr(self, field.name), field.name, least=int(field.default != 0))
+        require_count(self.experts_per_token, "The number of experts for each token", 0, _MOST_VISITED)
         if self.heads % self.kv_heads:
             raise ShardsimError(
                 f"{self.heads} heads cannot share {self.kv_heads} key-value heads; give a divisor."
@@ -64,6 +67,6 @@ class Transformer:
         return dataclasses.replace(self, **changes)
 
 
-def require_count(count: object, what: str, least: int = 1, most: int = _LARGEST) -> None:
+def require_count(count: object, what: str, least: int = 1, most: int = LARGEST) -> None:
     if isinstance(count, bool) or not isinstance(count, int) or not least <= count <= most:
         raise ShardsimError(f"{what} is {count!r}; give a whole number from {least} to {most:,}.")

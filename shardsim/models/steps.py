@@ -1,7 +1,8 @@
 """A training step and a decoding step, each with the abstract arguments and specs that `predict` takes."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,8 @@ from jax.sharding import PartitionSpec
 
 from shardsim.errors import ShardsimError, unknown
 from shardsim.layout.dtypes import as_dtype
-from shardsim.models.architecture import Transformer, require_count
+from shardsim.layout.mesh import Mesh, MeshLike
+from shardsim.models.architecture import LARGEST, Transformer, require_count
 from shardsim.models.attention import SAVED, attention, fused_attention
 from shardsim.models.hugging_face import ModelLike, load
 from shardsim.models.layouts import Layouts
@@ -60,13 +62,14 @@ class Workload:
         """Keywords for `predict` and `sweep`."""
         return {"in_specs": self.in_specs, "out_specs": self.out_specs, "donate_argnums": self.donate_argnums}
 
-    def predict(self, mesh: Mapping[str, int]) -> Plan:
+    def predict(self, mesh: MeshLike) -> Plan:
         """Axes that `mesh` leaves out have size 1."""
-        for axis in mesh.keys() - self.axes:
+        sizes = Mesh.of(mesh).shape if mesh else {}
+        for axis in sizes.keys() - self.axes:
             raise ShardsimError(
                 f"{unknown('axis', axis, self.axes)} Or build the step with it among its axes."
             )
-        whole = {**mesh, **{axis: 1 for axis in self.axes if axis not in mesh}}
+        whole = {**sizes, **{axis: 1 for axis in self.axes if axis not in sizes}}
         return predict(self.program, mesh=whole, **self.options)
 
 
@@ -98,8 +101,10 @@ def train_step(
         )
     if remat not in REMAT:
         raise ShardsimError(unknown("remat policy", remat, REMAT))
-    if not capacity > 0:
+    if not 0 < capacity < LARGEST:
         raise ShardsimError(f"capacity is {capacity!r}; give 1 for evenly loaded experts, or more for slack.")
+    slots = math.ceil(sequence * model.experts_per_token * max(capacity, 1)) + model.experts
+    require_count(slots, "The number of the experts' slots for one sequence", least=0)
     if not scan:
         require_count(model.layers, "The number of unrolled layers", most=_MOST_UNROLLED)
     layouts = Layouts(

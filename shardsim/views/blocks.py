@@ -58,8 +58,9 @@ def plural(number: int, noun: str) -> str:
 
 
 @functools.lru_cache(maxsize=8)
-def _ids(mesh: Mesh) -> tuple[int, ...]:
-    return mesh.process_ids
+def _ids(mesh: Mesh) -> Sequence[int]:
+    is_in_order = mesh == Mesh(mesh.shape, explicit=[*mesh.explicit])
+    return range(mesh.size) if is_in_order else mesh.process_ids
 
 
 def device_at(mesh: Mesh, axes: Axes, index: int) -> int:

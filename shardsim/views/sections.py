@@ -35,6 +35,8 @@ from shardsim.views.subjects import Findings, Survey
 from shardsim.views.text import tally
 
 DEFAULT_CHIP = "tpu-v5p"
+_MOST_LISTED = 1_000
+"""Rows in each of a plan's lists, once repeats are folded."""
 _PICTURES: dict[type, Callable[[Any], Picture]] = {
     Tensor: tensor_picture,
     Mesh: mesh_picture,
@@ -99,6 +101,7 @@ def _plan(timed: Estimate, most_drawn: int, is_chip_assumed: bool) -> Section:
         "files": listing_of(outline.ops),
         "findings": plan.findings,
         "most_drawn": most_drawn,
+        "most_listed": _MOST_LISTED,
         "step_picture": step_picture,
         "tensor_svg": functools.cache(lambda tensor: svg_of(tensor_picture(tensor))),
         "memory_picture": memory_picture(plan.memory, timed.chip),

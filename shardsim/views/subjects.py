@@ -13,6 +13,8 @@ from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.layout.tensor import Tensor
 from shardsim.verify.survey import Row
 
+_MOST_SUBJECTS = 1_000
+
 
 class Survey(NamedTuple):
     rows: Sequence[Row]
@@ -40,7 +42,15 @@ def subjects_of(obj: Any, mesh: MeshLike | None = None) -> list[Any]:
         return [Findings(obj)]
     if obj and all(isinstance(item, Row) for item in obj):
         return [Survey(obj)]
-    return [subject for item in obj if item is not None for subject in subjects_of(item, mesh)]
+    found: list[Any] = []
+    for item in obj:
+        found += [] if item is None else subjects_of(item, mesh)
+        if len(found) > _MOST_SUBJECTS:
+            raise ShardsimError(
+                f"That is over {_MOST_SUBJECTS:,} things to show at once. Pass a part of the list, or the "
+                "plan or sweep that they came from."
+            )
+    return found
 
 
 def tensor_of(array: jax.Array | jax.ShapeDtypeStruct) -> Tensor:
