@@ -317,6 +317,23 @@ def test_shard_map_is_searched_around_on_its_own_mesh():
         ss.search(by_hand, *args, devices=4, chip=CHIP)
 
 
+def test_the_axes_that_a_shard_map_leaves_automatic_are_chosen_for_its_inside():
+    def inside(*args):
+        specs = P("x"), P(), P()
+        return jax.shard_map(mlp, in_specs=specs, out_specs=P("x"), axis_names={"x"})(*args)
+
+    args = array(64, 8192), array(8192, 32768), array(32768, 8192)
+    assert ss.search(inside, *args, mesh=GRID, chip=CHIP).in_specs[1:] == (P(None, "y"), P("y"))
+
+
+def test_an_inner_jit_with_bare_specs_runs_on_the_callers_devices():
+    inner = jax.jit(jnp.matmul, in_shardings=(P("x"), P(None, "y")))
+    found = ss.search(lambda x, w: inner(x, w) @ w, *(args := [array(8, 8)] * 2), mesh=GRID, chip=CHIP)
+    x, w = values_for(args)
+    with jax.set_mesh(ss.devices_for(found.plan.mesh).mesh):
+        np.testing.assert_allclose(jax.jit(found.fn, in_shardings=found.in_specs)(x, w), x @ w @ w, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     "options, message",
     [

@@ -135,9 +135,10 @@ def _constrained(
 def _like_original(program: Program, rewrite: Callable[[Program], Flat]) -> Callable[..., Any]:
     """Gives the rewritten function the name, arguments and results of the program's own."""
     traced = _traced(program)
+    needs_devices = traced.holds_its_mesh and not traced.named_mesh  # its trace has only stand-ins
 
     @functools.cache
-    def for_mesh(around: AbstractMesh) -> Flat:
+    def for_mesh(around: AbstractMesh | jax.sharding.Mesh) -> Flat:
         """A jaxpr has its mesh's sizes in it, so another mesh needs another trace."""
         mesh = traced.mesh if around.empty else Mesh.of(around)
         if mesh.explicit or not set(traced.mesh.axis_names) <= set(mesh.axis_names):
@@ -145,17 +146,20 @@ def _like_original(program: Program, rewrite: Callable[[Program], Flat]) -> Call
                 f"This function was made for a mesh of Auto axes named {traced.mesh.axis_names}, and runs "
                 f"under {mesh!r}. Make the mesh with jax.sharding.Mesh, whose axes are Auto."
             )
-        if mesh.axes == traced.mesh.axes:
+        if mesh.axes == traced.mesh.axes and not (needs_devices and mesh.concrete):
             return rewrite(program)
-        with jax.core.eval_context():  # this runs inside the caller's own trace
-            return rewrite(retraced(program, trace(traced.function, *traced.args, mesh=mesh)))
+        return rewrite(retraced(program, trace(traced.function, *traced.args, mesh=mesh)))
 
     @functools.wraps(traced.function, updated=())
     def function(*args: Any) -> Any:
         arrays = [leaf for leaf in jax.tree.leaves(args) if is_array(leaf)]
         _require_same_arguments(program, arrays)
-        outputs = for_mesh(jax.sharding.get_abstract_mesh())(*arrays)
-        return apply_updates(traced.function, args, traced.out_tree.unflatten(outputs))
+        with jax.core.eval_context():  # this runs inside the caller's own trace
+            devices = jax.sharding.get_mesh() if needs_devices else None
+            on_arrays = for_mesh(
+                devices if devices and not devices.empty else jax.sharding.get_abstract_mesh()
+            )
+        return apply_updates(traced.function, args, traced.out_tree.unflatten(on_arrays(*arrays)))
 
     return function
 

@@ -94,9 +94,7 @@ class Candidate:
         for kind, position, layout in rereads:
             read_as.setdefault(kind, [None] * len(kind.op.operands))[position] = layout
         for kind, layouts in read_as.items():
-            partition = functools.cache(
-                functools.partial(partition_of, kind.op, self.mesh, uniform=kind.is_uniform, read_as=layouts)
-            )
+            partition = functools.cache(functools.partial(partition_of, kind, self.mesh, read_as=layouts))
             for index in self.task.census.nodes[kind]:
                 partitions[index] = partition(
                     tuple(map(plan.layout_of, tensors_of(plan.program.nodes[index])))
@@ -109,8 +107,7 @@ class Candidate:
         if view is None or (target := self.solution.layouts[view]) == split.results[0]:
             return False
         direct, planned = (
-            partition_of(kind.op, self.mesh, (*split.operands, result), kind.is_uniform)
-            for result in (target, split.results[0])
+            partition_of(kind, self.mesh, (*split.operands, result)) for result in (target, split.results[0])
         )
         planned = dataclasses.replace(planned, results=[planned.results[0].to(target)])
         return bool((model.terms_of(kind, direct) > _NOTICEABLE * model.terms_of(kind, planned)).any())

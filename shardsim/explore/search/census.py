@@ -13,7 +13,7 @@ from shardsim.cost.lifetimes import TICKS, lifetimes_of
 from shardsim.cost.roles import awaited_values, computed_values, is_reduction, stages_of
 from shardsim.cost.sizes import bytes_of
 from shardsim.cost.streams import totals_of
-from shardsim.explore.search.groups import Groups, is_junction, is_open, tensors_of
+from shardsim.explore.search.groups import Groups, is_junction, tensors_of
 from shardsim.explore.search.prices import MOMENTS, Sharing
 from shardsim.program.graph import Program, Value
 from shardsim.rules.op import Family, Op, Type
@@ -27,6 +27,7 @@ class Kind(NamedTuple):
     is_uniform: tuple[bool, ...]
     is_awaited: tuple[bool, ...]
     sharing: Sharing
+    manual: frozenset[str]
 
 
 class Reading(NamedTuple):
@@ -119,7 +120,7 @@ class Census:
             values = tensors_of(node)
             views = tuple([view_of[value] for value in values])
             seen = set(views) - {None}
-            if not is_open(node) or not seen or (len(seen) == 1 and node.op.family is Family.ELEMENTWISE):
+            if node.regions or not seen or (len(seen) == 1 and node.op.family is Family.ELEMENTWISE):
                 continue
             total = totals.get(node.outputs[0]) if is_junction(node.op) and node.outputs else None
             kind = Kind(
@@ -131,6 +132,7 @@ class Census:
                     1 if total is None else max(sharers[total], 1),
                     max(together[stages[index], node.op.results], 1) if is_reduction(node.op) else 1,
                 ),
+                node.manual,
             )
             self.nodes[kind].append(index)
             if index not in distinct:

@@ -27,7 +27,7 @@ _LIKENESS_DEPTH = 2
 
 
 class Choice(NamedTuple):
-    """The layout of a leader. A pin leaves one option."""
+    """The layout of a leader. A closed pin leaves one option."""
 
     type: Type
     pin: Pin | None
@@ -53,16 +53,12 @@ class Groups:
 
 
 def is_junction(op: Op) -> bool:
-    return is_heavy(op) or op.family in _JUNCTIONS or op.rule is None
+    is_edge = op.name in ("shard_map_in", "shard_map_out")
+    return not is_edge and (is_heavy(op) or op.family in _JUNCTIONS or op.rule is None)
 
 
 def tensors_of(node: Node) -> tuple[Value, ...]:
     return *node.inputs, *node.outputs
-
-
-def is_open(node: Node) -> bool:
-    """Whether the search has a say in it. Inside `shard_map`, the user has decided."""
-    return not node.manual and not node.regions and node.op.name != "shard_map_in"
 
 
 def groups_of(program: Program, fixed: Mapping[Value, Pin], alike: Iterable[tuple[Value, Value]]) -> Groups:
@@ -100,7 +96,10 @@ class _Grouper:
         self, program: Program, fixed: Mapping[Value, Pin], alike: Iterable[tuple[Value, Value]]
     ) -> None:
         self.program, self.fixed = program, {program.slots[value]: pin for value, pin in fixed.items()}
-        self.nodes = [node for node in program.nodes if is_open(node)]
+        self.nodes = [node for node in program.nodes if not node.regions]
+        self.manual = {
+            program.slots[x]: node.manual for node in self.nodes if node.manual for x in tensors_of(node)
+        }
         same = _Sets(len(program.types))
         for values in (*alike, *(tensors_of(node) for node in self.nodes if node.op.family in _ALIKE)):
             same.join([slot for value in values if self.is_free(slot := program.slots[value])])
@@ -123,8 +122,14 @@ class _Grouper:
     def is_free(self, slot: Value) -> bool:
         return bool(self.program.types[slot].shape) and slot not in self.fixed
 
+    def choice_for(self, leader: Value) -> Choice:
+        """Inside `shard_map`, only the axes that stay automatic are left to choose."""
+        kind, pin = self.program.types[leader], self.fixed.get(leader)
+        if taken := self.manual.get(leader):
+            pin = pin or Pin(((),) * len(kind.shape), frozenset(range(len(kind.shape))), taken)
+        return Choice(kind, pin)
+
     def run(self) -> Groups:
-        program = self.program
         paths = self.claim()
         leaders = {member: path[0] for member, path in paths.items()}
         looks = self.looks(leaders)
@@ -133,7 +138,7 @@ class _Grouper:
         for member, (leader, parent, crossing) in paths.items():
             choice = numbers.setdefault(looks[leader], len(numbers))
             if choice == len(choices):
-                choices.append(Choice(program.types[leader], self.fixed.get(leader)))
+                choices.append(self.choice_for(leader))
             view = (
                 View(choice, view_of[parent], crossing.op.rule, *crossing[1:3]) if crossing else View(choice)
             )
@@ -179,7 +184,7 @@ class _Grouper:
 
     def looks(self, leaders: Mapping[Value, Value]) -> Mapping[Value, Hashable]:
         """For each leader, something that equals that of the leaders to tie it to."""
-        types, own = self.program.types, set(leaders.values())
+        own = set(leaders.values())
         if len(own - self.fixed.keys()) <= _MOST_UNTIED:
             return {leader: leader for leader in own}
         meetings = {
@@ -187,9 +192,7 @@ class _Grouper:
             for node in self.nodes
             if node.op.family not in _ALIKE
         }
-        looks: dict[Value | None, Hashable] = {
-            leader: (types[leader], self.fixed.get(leader)) for leader in own
-        }
+        looks: dict[Value | None, Hashable] = {leader: self.choice_for(leader) for leader in own}
         for _ in range(_LIKENESS_DEPTH):
             seen: defaultdict[Value | None, set[Hashable]] = defaultdict(set)
             for op, met in meetings:

@@ -14,7 +14,14 @@ from shardsim.cost.flops import is_heavy
 from shardsim.cost.sizes import bytes_of
 from shardsim.explore.search.census import Census, Kind, Reading, Tally
 from shardsim.explore.search.groups import is_junction
-from shardsim.explore.search.options import Split, is_simple_move, layouts_of, partition_of, splits_of
+from shardsim.explore.search.options import (
+    Split,
+    automatic_axes,
+    is_simple_move,
+    layouts_of,
+    partition_of,
+    splits_of,
+)
 from shardsim.explore.search.prices import (
     ALONE,
     BUSY,
@@ -54,9 +61,7 @@ class Model:
         self.census, self.mesh, self.prices = census, mesh, Prices(mesh, chip)
         self._views, self._layouts = census.groups.views, layouts_of(census.groups, mesh)
         self._problem, self._seconds = Problem(TERMS), time_forms(chip)[0]
-        self._partition = functools.cache(
-            lambda op, layouts, uniform: partition_of(op, mesh, layouts, uniform)
-        )
+        self._partitions: dict[object, Partition] = {}
         self._moves, self._deliveries = (
             functools.cache(self._price_move),
             functools.cache(self._price_deliveries),
@@ -110,6 +115,11 @@ class Model:
             terms[BUSY], terms[FLOPS] = self.prices.of_work(kind.op, part)
         return terms
 
+    def _partition(self, kind: Kind, layouts: tuple[Layout, ...]) -> Partition:
+        if (key := (kind.op, kind.is_uniform, kind.manual, layouts)) not in self._partitions:
+            self._partitions[key] = partition_of(kind, self.mesh, layouts)
+        return self._partitions[key]
+
     def _price_values(self) -> list[np.ndarray]:
         """For each choice and option: the memory that its values fill, and their time in transit to it."""
         leaders = [layouts for view, layouts in zip(self._views, self._layouts) if view.parent is None]
@@ -125,10 +135,8 @@ class Model:
 
     def _price_splits(self, kind: Kind) -> tuple[list[Split], list[Partition], np.ndarray]:
         """Less the delivery of the results, which depends on where they go."""
-        splits = splits_of(kind.op, self.mesh.spanning_axes)
-        parts = [
-            self._partition(kind.op, (*split.operands, *split.results), kind.is_uniform) for split in splits
-        ]
+        splits = splits_of(kind.op, automatic_axes(kind, self.mesh))
+        parts = [self._partition(kind, (*split.operands, *split.results)) for split in splits]
         costs = [self.terms_of(kind, dataclasses.replace(part, results=())) for part in parts]
         return splits, parts, _padded(costs) * self.census.work[kind].runs
 
@@ -148,9 +156,7 @@ class Model:
         owners = [None if view is None else self._views[view].choice for view in kind.views]
         choices = tuple(sorted({choice for choice in owners if choice is not None}))
         whole = [replicated(len(shape)) for shape in kind.op.shapes]
-        price = functools.cache(
-            lambda layouts: self.terms_of(kind, self._partition(kind.op, layouts, kind.is_uniform))
-        )
+        price = functools.cache(lambda layouts: self.terms_of(kind, self._partition(kind, layouts)))
         costs = []
         for options in itertools.product(*(range(counts[choice]) for choice in choices)):
             chosen = dict(zip(choices, options))

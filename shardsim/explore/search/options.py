@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from shardsim.explore.search.census import Kind
 from shardsim.explore.search.groups import Choice, Groups
 from shardsim.layout.axes import Axes, Layout, Shape, count, effective, replicated
 from shardsim.layout.mesh import Mesh
@@ -92,18 +93,19 @@ def is_simple_move(source: Layout, target: Layout) -> bool:
     return len(moves) <= 1 or all(to is None for _, to in moves)
 
 
+def automatic_axes(kind: Kind, mesh: Mesh) -> Axes:
+    return tuple(axis for axis in mesh.spanning_axes if axis.name not in kind.manual)
+
+
 def partition_of(
-    op: Op,
-    mesh: Mesh,
-    layouts: Sequence[Layout],
-    uniform: Sequence[bool] = (),
-    read_as: Sequence[Layout | None] = (),
+    kind: Kind, mesh: Mesh, layouts: Sequence[Layout], read_as: Sequence[Layout | None] = ()
 ) -> Partition:
-    """What XLA makes of `op`, whose operands and results have `layouts`. Constraints give it `read_as`."""
-    kinds, flags = (*op.operands, *op.results), itertools.chain(uniform, itertools.repeat(False))
+    """What XLA makes of an op whose operands and results have `layouts`. Constraints give it `read_as`."""
+    op, devices = kind.op, automatic_axes(kind, mesh)
+    manual = tuple(axis for axis in mesh.axes if axis.name in kind.manual)
     tensors = [
-        Held(shape, layout, mesh.spanning_axes, dtype.itemsize, is_uniform)
-        for (shape, dtype), layout, is_uniform in zip(kinds, layouts, flags)
+        Held(shape, layout, devices, dtype.itemsize, is_uniform, manual=manual)
+        for (shape, dtype), layout, is_uniform in zip((*op.operands, *op.results), layouts, kind.is_uniform)
     ]
     operands = tensors[: len(op.operands)]
     for position, layout in enumerate(read_as):
