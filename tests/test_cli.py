@@ -123,6 +123,14 @@ def test_a_script_imports_from_its_project_and_sees_no_flags_of_ours(cli, tmp_pa
     assert (status, "train.py:4 raised SystemExit" in err) == (2, True)
 
 
+def test_an_interrupt_that_python_drops_still_ends_the_command(cli, tmp_path):
+    (file := tmp_path / "slow.py").write_text(
+        "import time\nclass Dropped:\n    def __del__(self): raise KeyboardInterrupt\n"
+        "Dropped()\nfor _ in range(500): time.sleep(0.01)\n"
+    )
+    assert cli("explain", f"{file}:case") == (130, "", "")
+
+
 def test_help_has_examples_and_imports_no_jax():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "shardsim", "check", "--help"],

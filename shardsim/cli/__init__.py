@@ -1,6 +1,7 @@
 """The `shardsim` command. Nothing here imports JAX until a command runs, so `--help` is instant."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from absl.flags import argparse_flags
 
 from shardsim import __version__
 from shardsim.cli import check, explain, search, sweep
+from shardsim.cli.interrupts import interruptible
 from shardsim.errors import ShardsimError
 
 COMMANDS = (check, explain, sweep, search)
@@ -29,8 +31,11 @@ exit status: 0 if all is ok, 1 if a check failed, 2 on bad input
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA's warnings repeat what the output says
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has no block characters
     try:
-        return args.command.run(args)
+        with interruptible():
+            return args.command.run(args)
     except ShardsimError as error:
         from shardsim.cli.options import console
         from shardsim.views.text import plain
