@@ -27,6 +27,15 @@ def test_the_users_thresholds_are_restored():
     assert gc.get_threshold() == before
 
 
+def test_callers_may_leave_in_any_order():
+    before, (first, second) = gc.get_threshold(), (garbage.collecting_rarely() for _ in range(2))
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert gc.get_threshold() != before
+    second.__exit__(None, None, None)
+    assert gc.get_threshold() == before
+
+
 def test_only_one_graph_skips_the_young_generations_between_full_collections():
     (_, first), (_, second) = large_graph(), large_graph()
     gc.collect(1)

@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from shardsim.cli import targets
-from shardsim.cli.model_options import add_program_arguments, is_users_program, program_of
+from shardsim.cli.model_options import MODEL_AXES, add_program_arguments, is_users_program, program_of
 from shardsim.cli.options import (
     add_html_flag,
     add_json_flag,
@@ -27,7 +27,6 @@ EXAMPLES = f"""\
 {targets.HELP}
 The exit status is 1 if nothing fits.
 """
-_MODEL_AXES = ("data", "tensor")
 _PERCENT = 100
 
 
@@ -86,9 +85,9 @@ def _search(args: argparse.Namespace) -> "Found | Suggestions":
             "--axes goes with --devices. With --mesh, name the axes there, as in data=8,model=4."
         )
     axes = args.axes.replace(",", " ").split() if args.axes else None
-    mesh = read_mesh(args.mesh, _MODEL_AXES) if args.mesh else None
+    mesh = read_mesh(args.mesh, MODEL_AXES) if args.mesh else None
     is_model = not is_users_program(args.target)
-    names = (axes or list(mesh or _MODEL_AXES)) if is_model else None
+    names = (axes or list(mesh or MODEL_AXES)) if is_model else None
     is_free = args.free or (is_model and not args.suggest)
     with program_of(args, names) as target, progress("Searching", _PERCENT) as advance:
         own = Mesh.of(target.mesh).axis_names if target.mesh else None
