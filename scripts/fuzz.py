@@ -13,6 +13,10 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Compiling takes most of the time, and the speed of the compiled code does not matter here.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import corpus
@@ -28,6 +32,8 @@ CORPUS = flags.DEFINE_bool("corpus", False, "Shuffle the corpus's layouts instea
 VALUES = flags.DEFINE_bool("values", True, "Also run each program, and compare its values.")
 LENGTH = flags.DEFINE_integer("length", 4, "The most ops in a generated program.", lower_bound=1)
 DETAILS = flags.DEFINE_bool("details", False, "Print each plan's steps and XLA's collectives.")
+COMPARED = "compared with XLA"
+AGREEMENTS = "every layout as XLA's", "traffic within 10%", "traffic within 2x"
 
 
 def compare(seed: int) -> Counter[str]:
@@ -43,13 +49,14 @@ def compare(seed: int) -> Counter[str]:
         return Counter(crashed=1)
     ours, theirs = (size + 1024 for size in report.bytes_compared)
     wrong = [d.cause for d in report.differences if d.what == "values"]
+    agrees = report.layouts_match is not False, bool(report.traffic_matches), 0.5 <= ours / theirs <= 2
     found = {
-        "every layout as XLA's": report.layouts_match is not False,
-        "traffic within 10%": bool(report.traffic_matches),
-        "traffic within 2x": 0.5 <= ours / theirs <= 2,
+        COMPARED: True,
+        **dict(zip(AGREEMENTS, agrees)),
         "with a step flagged as unknown": bool(plan.unknown),
         "wrong values from the plan": any("the plan" in cause for cause in wrong),
         "wrong values from XLA": any("XLA" in cause for cause in wrong),
+        "wrong values from XLA, unflagged": any("XLA" in cause for cause in wrong) and not plan.unknown,
     }
     if wrong or report.layouts_match is False or not report.traffic_matches:
         print(f"{seed} {case.name} on {plan.mesh}, {ours / theirs:.2f}x: {report.differences[0]}", flush=True)
@@ -86,7 +93,8 @@ def main(_: list[str]) -> int:
     worker.shutdown()
     print(f"JAX {jax.__version__}, {COUNT.value} programs:")
     for name, count in totals.items():
-        print(f"  {name}: {count} ({count / COUNT.value:.1%})")
+        share = f" ({count / totals[COMPARED]:.1%})" if name in AGREEMENTS else ""
+        print(f"  {name}: {count}{share}")
     return int(totals["crashed"] + totals["wrong values from the plan"] > 0)
 
 

@@ -240,24 +240,67 @@ def branch(draft, shape):
     return lambda x, w: lax.cond(w.sum() > 0, lambda: x @ w, lambda: -x)
 
 
+def iterate(draft, shape):
+    dim = draft.dim(shape)
+
+    def relax(x):
+        def sweep(_, u):
+            residual = x - 3 * u + jnp.roll(u, 1, dim)
+            return u + residual / (4 + jnp.mean(residual**2))
+
+        return lax.fori_loop(0, 3, sweep, jnp.zeros_like(x))
+
+    return relax
+
+
+def spectral(draft, shape):
+    dim = draft.dim(shape)
+    return lambda x: jnp.fft.irfft(jnp.fft.rfft(x, axis=dim) * 0.5, shape[dim], dim)
+
+
+def border(draft, shape):
+    dim, width, mode = (
+        draft.dim(shape),
+        draft.pick.randint(1, 2),
+        draft.pick.choice(["wrap", "edge", "reflect"]),
+    )
+    return lambda x: jnp.pad(x, [(width * (d == dim),) * 2 for d in range(len(shape))], mode)
+
+
+def stencil(draft, shape):
+    before = (slice(None),) * draft.dim(shape)
+    left, inner, right = ((*before, slice(*ends)) for ends in [(0, -2), (1, -1), (2, None)])
+    how = draft.pick.choice(["set", "add"])
+    return lambda x: getattr(x.at[inner], how)(x[left] - x[right])
+
+
+def repeat(draft, shape):
+    dim = draft.dim(shape)
+    return lambda x: jnp.repeat(x, 2, dim)
+
+
+def deposit(draft, shape):
+    """Particles read a grid and write to it."""
+    cells = min(2, len(shape))
+    draft.takes(draft.size(), cells, dtype=jnp.int32)
+    how = draft.pick.choice(["add", "max"])
+    return lambda x, ids: getattr(x.at[tuple(ids.T)], how)(2 * x[tuple(ids.T)])
+
+
+def solve(draft, shape):
+    size = shape[-1]
+    draft.takes(*shape[:-2], size, size)
+    return lambda x, a: jnp.linalg.solve(a + 4 * size * jnp.eye(size), jnp.atleast_2d(x).mT).mT
+
+
+# fmt: off
 OPS = [
-    *(
-        add,
-        scale,
-        matmul,
-        matmul,
-        batched_dot,
-        batched_dot,
-        reduce,
-        softmax,
-        argmax,
-        transpose,
-        reshape,
-        reshape,
-    ),
-    *(constrain, constrain, cut, pad, roll, flip, concatenate, cumsum, sort, top_k, take, take_along),
-    *(scatter_add, dynamic_slice, dynamic_update, pool, convolve, scan, branch),
+    add, scale, matmul, matmul, batched_dot, batched_dot, reduce, softmax, argmax, transpose, reshape, reshape,
+    constrain, constrain, cut, pad, roll, flip, concatenate, cumsum, sort, top_k, take, take_along,
+    scatter_add, dynamic_slice, dynamic_update, pool, convolve, scan, branch,
+    iterate, spectral, border, stencil, repeat, deposit, solve,
 ]
+# fmt: on
 
 
 def generate(seed, length=4):

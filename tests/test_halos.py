@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from shardsim.layout.axes import Axis, ceil_div
+from shardsim.layout.axes import Axis, ceil_div, count
 from shardsim.planning.resharding.halos import halo
 from shardsim.planning.resharding.hops import View
 
@@ -12,8 +12,7 @@ from shardsim.planning.resharding.hops import View
 def held_after(hop, piece, size):
     held = set(range(piece * size, (piece + 1) * size))
     for turn in hop.rounds:
-        senders = [sender for sender, receiver in turn.pairs or () if receiver == piece]
-        for sender in senders if turn.pairs else [piece + turn.distance]:
+        for sender in (sender for sender, receiver in turn.pairs(count(hop.axes)) if receiver == piece):
             held.update(range(sender * size + turn.start, sender * size + turn.stop))
     return held
 
@@ -28,3 +27,12 @@ def test_views_are_complete(pieces):
             positions = range(start + piece * step, start + piece * step + view.width)
             needed = {at // dilation for at in positions if at % dilation == 0} & set(range(length))
             assert needed <= held_after(hop, piece, size), (length, view, active, piece)
+
+
+@pytest.mark.parametrize("pieces", [2, 3, 8])
+def test_rolls_are_complete(pieces):
+    for length, shift in itertools.product((1, 2, 5, 12, 26), range(-3, 27)):
+        size = ceil_div(length, pieces)
+        hop = halo(0, (Axis("x", pieces),), length, (size,), View(-shift, size, size, is_cyclic=True))
+        for position in range(length):
+            assert (position - shift) % length in held_after(hop, position // size, size), (length, shift)

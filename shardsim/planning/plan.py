@@ -17,9 +17,9 @@ from shardsim.planning.propagation.rounds import Propagated
 from shardsim.planning.reasons import reason_for
 from shardsim.planning.step import Collective, Step, Tensors, format_bytes
 from shardsim.planning.traffic import Traffic, Transfer
+from shardsim.program.arguments import path_name
 from shardsim.program.graph import Program, Value
 from shardsim.program.handmade import Graph
-from shardsim.program.tracing import path_name
 from shardsim.shown import Shown
 
 if TYPE_CHECKING:

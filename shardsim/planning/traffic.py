@@ -57,7 +57,8 @@ class Traffic:
                 hops, start = held.hops, part.given[position]
                 if not hops:
                     continue
-                if value in delivered and (saved := _undone(delivered[value][2], hops)):
+                is_output = node.op.name == "output"  # read through a tuple, which hides its past
+                if value in delivered and not is_output and (saved := _undone(delivered[value][2], hops)):
                     start, made = delivered[value][2].stops[-1]
                     self.shortcuts[index, position] = made, saved
                     read_early[value] += 1

@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 
 from shardsim.rules.indexing import SCATTERS
+from shardsim.rules.op import identity_of
+from shardsim.rules.windows import extreme_of
 
 _Mode = lax.GatherScatterMode
 
@@ -20,6 +22,8 @@ def expansion_of(name: str, params: Mapping[str, Any]) -> Callable[..., Any] | N
         return _gather_and_fill if params["mode"] == _Mode.FILL_OR_DROP else None
     if name in SCATTERS:
         return _CLIPPING[name] if params["mode"] == _Mode.CLIP else None
+    if name == "select_and_scatter_add":
+        return _pad_and_unpool if any(map(any, params["padding"])) else None
     return _EXPANSIONS.get(name)
 
 
@@ -42,6 +46,15 @@ def _tile(x: jax.Array, *, reps: Sequence[int]) -> jax.Array:
     interleaved = [size for pair in zip(reps, x.shape) for size in pair]
     copies = lax.broadcast_in_dim(x, interleaved, range(1, len(interleaved), 2))
     return copies.reshape([rep * size for rep, size in zip(reps, x.shape)])
+
+
+def _pad_and_unpool(cotangent: jax.Array, pooled: jax.Array, *, padding: Any, **params: Any) -> jax.Array:
+    """On CPUs and GPUs, JAX takes the padding out of a max pool's gradient."""
+    losing = identity_of(extreme_of(params), pooled.dtype)
+    padded = lax.pad(pooled, losing, [(low, high, 0) for low, high in padding])
+    spread = lax.select_and_scatter_add_p.bind(cotangent, padded, padding=((0, 0),) * len(padding), **params)
+    starts = [low for low, _ in padding]
+    return lax.slice(spread, starts, [start + size for start, size in zip(starts, pooled.shape)])
 
 
 def _last_starts(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -15,7 +16,7 @@ from shardsim.layout.tensor import read_layout
 from shardsim.private import Literal, definition_of
 from shardsim.program.builder import Builder, Operand
 from shardsim.program.expansions import expansion_of
-from shardsim.program.graph import Constant, Pin
+from shardsim.program.graph import Constant, Node, Pin
 from shardsim.program.source import Origin
 from shardsim.rules.elementwise import ELEMENTWISE
 from shardsim.rules.op import Type
@@ -25,6 +26,7 @@ Operands = Sequence[Operand]
 Lowerer = Callable[["Lowering", Any, Operands], Operands]
 _LOWERERS: dict[str, Lowerer] = {}
 _TOKEN = np.dtype(bool)
+_LONGEST_INDEX = 32
 
 
 def lowers(*names: str) -> Callable[[Function], Function]:
@@ -80,12 +82,32 @@ class Lowering(Builder):
         result = Type(shape, self.type_of(operand).dtype)
         return self.apply(self.op(primitive.name, [operand], [result], params, primitive), [operand])[0]
 
+    def made_by(self, name: str, operand: Operand) -> Node | None:
+        """The op of this name behind `operand`, unless a call or a typed layout hides it from StableHLO."""
+        node = self.producers.get(operand) if isinstance(operand, int) and operand not in self.pins else None
+        return node if node and node.op.name == name and node.origin.caller is self.origin.caller else None
+
+    def indices_in(self, operand: Operand) -> tuple[int, ...] | None:
+        """The values of a constant integer, or of a short vector of them."""
+        shape, dtype = self.type_of(operand)
+        if (
+            not isinstance(operand, Constant)
+            or shape > (_LONGEST_INDEX,)
+            or shape[1:]
+            or not jnp.issubdtype(dtype, np.integer)
+        ):
+            return None
+        if operand.op is None:
+            return (
+                tuple(np.ravel(operand.literal).tolist()) if isinstance(operand.literal, np.ndarray) else None
+            )
+        is_copy = operand.op.name in ("reshape", "broadcast_in_dim", "convert_element_type")
+        known = self.indices_in(operand.operands[0]) if is_copy else None
+        return known and tuple(np.resize(known, shape or 1).astype(dtype).tolist())
+
     def reshape(self, operand: Operand, shape: Shape) -> Operand:
-        """StableHLO merges consecutive reshapes, unless a call or a typed layout stands between them."""
-        earlier = (
-            self.producers.get(operand) if isinstance(operand, int) and operand not in self.pins else None
-        )
-        if earlier and earlier.op.name == "reshape" and earlier.origin.caller is self.origin.caller:
+        """StableHLO merges consecutive reshapes."""
+        if earlier := self.made_by("reshape", operand):
             operand = earlier.inputs[0]
         return operand if self.type_of(operand).shape == shape else self.unary(lax.reshape_p, operand, shape)
 
@@ -203,13 +225,6 @@ def _reshape(low: Lowering, equation: Any, operands: Operands) -> Operands:
     return [low.reshape(operand, equation.outvars[0].aval.shape)]
 
 
-@lowers("pad")
-def _pad(low: Lowering, equation: Any, operands: Operands) -> Operands:
-    return (
-        plain(low, equation, operands) if any(map(any, equation.params["padding_config"])) else operands[:1]
-    )
-
-
 @lowers("sharding_constraint")
 def _constraint(low: Lowering, equation: Any, operands: Operands) -> Operands:
     sharding = equation.params["sharding"]
@@ -227,11 +242,3 @@ def _reshard(low: Lowering, equation: Any, operands: Operands) -> Operands:
 @lowers("optimization_barrier")
 def barrier(low: Lowering, equation: Any, operands: Operands) -> Operands:
     return [low.hand_over("optimization_barrier", x, primitive=lax.optimization_barrier_p) for x in operands]
-
-
-@lowers("dynamic_update_slice")
-def _dynamic_update(low: Lowering, equation: Any, operands: Operands) -> Operands:
-    known = [start.literal if isinstance(start, Constant) else None for start in operands[2:]]
-    return plain(
-        low, equation, operands, starts=tuple(None if start is None else int(start) for start in known)
-    )

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from shardsim.rules.op import Block, Family, Op
-from shardsim.rules.registry import kernel_for, rule_for
+from shardsim.rules.registry import JAX_VERSION, kernel_for, rule_for
 from shardsim.rules.rule import Rule, make_rule
 from shardsim.rules.windows import Window
 
@@ -55,9 +55,9 @@ def convolution(op: Op) -> Rule:
     factor("out", result[1] // (batch_groups * feature_groups), None, 0, 1)
     tensors = [[dim or None for dim in tensor] for tensor in labels]
     reduced = ["in", *(("window", dim) for dim in spatial)]
-    return make_rule(
-        tensors[:2], tensors[2:], (), sizes=sizes, reduced=reduced, shifted=[("windows", d) for d in spatial]
-    )
+    windows = zip(spatial, convolution_windows(op))
+    shifted = [("windows", dim) for dim, window in windows if JAX_VERSION < (0, 11) or window != Window()]
+    return make_rule(tensors[:2], tensors[2:], (), sizes=sizes, reduced=reduced, shifted=shifted)
 
 
 def convolution_windows(op: Op) -> list[Window]:

@@ -22,7 +22,7 @@ ELEMENTWISE = """
 """.split()  # noqa: SIM905
 
 # How many trailing dimensions of the first operand make one matrix or vector.
-_LINEAR_ALGEBRA = dict.fromkeys(
+LINEAR_ALGEBRA = dict.fromkeys(
     """cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur
     svd symmetric_product triangular_solve tridiagonal""".split(),  # noqa: SIM905
     2,
@@ -53,9 +53,9 @@ def reinterpret(op: Op) -> Rule:
     return batched(op, min(map(len, op.shapes)))
 
 
-@rule_for(*_LINEAR_ALGEBRA, family=Family.BY_RULE)
+@rule_for(*LINEAR_ALGEBRA, family=Family.BY_RULE)
 def matrix_function(op: Op) -> Rule:
-    return batched(op, len(op.shapes[0]) - _LINEAR_ALGEBRA[op.name])
+    return batched(op, len(op.shapes[0]) - LINEAR_ALGEBRA[op.name])
 
 
 @rule_for("fft", family=Family.FFT)
@@ -64,6 +64,15 @@ def fft(op: Op) -> Rule:
     dims = range(len(operand))
     resized = [dim for dim in dims if operand[dim] != result[dim]]
     return make_rule([dims], [dims], op.shapes, whole=dims[-len(op.params["fft_lengths"]) :], blocked=resized)
+
+
+@kernel_for("fft")
+def _fft_block(block: Block, operand: Any) -> Any:
+    """The CPU's FFT can fail on a batch dimension of size 1, so those are left out."""
+    ones = [
+        dim for dim in range(operand.ndim - len(block.op.params["fft_lengths"])) if operand.shape[dim] == 1
+    ]
+    return lax.expand_dims(block.op.bind(lax.squeeze(operand, ones)), ones)
 
 
 @rule_for("random_bits", "random_split", family=Family.BROADCAST)

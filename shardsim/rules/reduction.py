@@ -4,9 +4,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from shardsim.layout.tensor import REDUCTIONS
 from shardsim.rules.op import Block, Family, Op
 from shardsim.rules.registry import kernel_for, rule_for
 from shardsim.rules.rule import Rule, make_rule
+
+REDUCE = [f"reduce_{kind}" for kind in REDUCTIONS]
 
 
 def _dropping(op: Op, axes: Any, **kinds: Any) -> Rule:
@@ -16,9 +19,7 @@ def _dropping(op: Op, axes: Any, **kinds: Any) -> Rule:
     return make_rule(operands, [kept] * len(op.results), (), sizes=dict(enumerate(op.shapes[0])), **kinds)
 
 
-@rule_for(
-    *(f"reduce_{kind}" for kind in ("sum", "max", "min", "prod", "and", "or", "xor")), family=Family.REDUCE
-)
+@rule_for(*REDUCE, family=Family.REDUCE)
 def reduce(op: Op) -> Rule:
     axes = op.params["axes"]
     return _dropping(op, axes, reduced=axes, reduction=op.name.removeprefix("reduce_"))

@@ -104,12 +104,6 @@ def reverse(op: Op) -> Rule:
     return make_rule([dims], [dims], op.shapes, shifted=op.params["dimensions"])
 
 
-@kernel_for("rev")
-def _reverse_block(block: Block, operand: Any) -> Any:
-    """A split dimension arrives reversed."""
-    return lax.rev(operand, [dim for dim in block.op.params["dimensions"] if not block.is_split(0, dim)])
-
-
 @rule_for("roll", family=Family.ROLL)
 def roll(op: Op) -> Rule:
     """Not a JAX primitive: XLA finds it in two slices that are joined the other way round."""

@@ -1,6 +1,7 @@
 """Primitives whose results read a sliding window of their operand: slices, pads and pooling."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from math import gcd
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -27,6 +28,12 @@ class Window(NamedTuple):
     def span(self) -> int:
         return (self.size - 1) * self.window_dilation + 1
 
+    def touching(self, block: int) -> range:
+        """Where a window that overlaps a block may start, from the start of whichever block that is."""
+        step = gcd(block, self.stride)
+        first = 1 - max(self.size, step)
+        return range(first + (-self.low - first) % step, block, step)
+
 
 def windows_of(op: Op) -> list[Window]:
     params, shape = op.params, op.shapes[0]
@@ -42,6 +49,11 @@ def windows_of(op: Op) -> list[Window]:
     gaps = (params.get(name, [1] * len(shape)) for name in ("base_dilation", "window_dilation"))
     rows = zip(params["window_dimensions"], params["window_strides"], params["padding"], *gaps)
     return [Window(size, stride, *padding, *dilations) for size, stride, padding, *dilations in rows]
+
+
+def extreme_of(params: Mapping[str, Any]) -> str:
+    """The reduction of the pool whose gradient has these parameters."""
+    return "max" if params["select_prim"] is lax.ge_p else "min"
 
 
 def windowed_dims(op: Op) -> list[int]:
@@ -104,6 +116,22 @@ def _pad_block(block: Block, operand: Any, value: Any) -> Any:
             is_data = (position >= 0) & (position % (gap + 1) == 0) & (position // (gap + 1) < size)
             padded = jnp.where(is_data, padded, value)
     return padded
+
+
+@kernel_for("select_and_scatter_add")
+def _unpool_block(block: Block, cotangent: Any, pooled: Any) -> Any:
+    """Along a split dimension, every window that may touch the block runs, with zero where there is none."""
+    op, (shape,) = block.op, block.shapes
+    strides, edges = list(op.params["window_strides"]), []
+    for dim, window in enumerate(windows_of(op)):
+        first = 0
+        if block.is_split(-1, dim) and window != Window():
+            starts = window.touching(shape[dim])
+            first, strides[dim] = starts[0], starts.step
+        edges.append((first, shape[dim] - first - pooled.shape[dim], 0))
+    padding = _unless_split(block, (0, 0), op.params["padding"])
+    spread = op.bind(cotangent, pooled, window_strides=tuple(strides), padding=padding)
+    return lax.pad(spread, jnp.zeros((), spread.dtype), edges)
 
 
 @kernel_for(*POOLING)

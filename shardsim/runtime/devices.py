@@ -11,7 +11,7 @@ from absl import logging
 from jax.sharding import AxisType
 
 from shardsim.errors import DeviceError
-from shardsim.layout.mesh import Mesh
+from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.private import new_cpu_devices
 
 MOST_CPU_DEVICES = 2048
@@ -30,12 +30,14 @@ class Placement(NamedTuple):
         return self.mesh.devices.flat[0].platform == "cpu"
 
 
-def devices_for(mesh: Mesh, to_run: bool = True) -> Placement:
+def devices_for(mesh: MeshLike, to_run: bool = True) -> Placement:
     """A JAX mesh of Auto axes. With `to_run` unset, the devices need only be compiled for."""
+    mesh, most = Mesh.of(mesh), MOST_RUNNING_CPU_DEVICES if to_run else MOST_CPU_DEVICES
     if mesh.concrete is not None:
         devices, kind = list(mesh.concrete.devices.flat), _kind(mesh.concrete.devices.flat[0])
+        if devices[0].platform == "cpu":
+            _require_at_most(most, len(mesh.concrete.local_devices))
     else:
-        most = MOST_RUNNING_CPU_DEVICES if to_run else MOST_CPU_DEVICES
         pool, kind = _pool(mesh.size, most)
         # Ids that name no device here keep their order among the devices that there are.
         ids = np.array(mesh.process_ids)
@@ -63,15 +65,19 @@ def _pool(wanted: int, most_on_cpu: int) -> tuple[Sequence[Any], str]:
     default = jax.devices() if wanted == jax.device_count() else jax.local_devices()
     if len(default) >= wanted and default[0].platform != "cpu":
         return default, _kind(default[0])
-    if wanted > most_on_cpu:
-        raise DeviceError(
-            f"This mesh has {wanted:,} devices, and the CPU can stand in for {MOST_RUNNING_CPU_DEVICES} when "
-            f"running and {MOST_CPU_DEVICES:,} when compiling. Use a smaller mesh with the same axes; "
-            "predicting has no limit."
-        )
+    _require_at_most(most_on_cpu, wanted)
     if len(default) >= wanted:
         return default, _kind(default[0])
     return _virtual(max(8, 1 << (wanted - 1).bit_length())), "virtual CPU"
+
+
+def _require_at_most(most: int, wanted: int) -> None:
+    if wanted > most:
+        raise DeviceError(
+            f"This mesh has {wanted:,} devices, and the CPU can stand in for {MOST_RUNNING_CPU_DEVICES} when "
+            f"running and {MOST_CPU_DEVICES:,} when compiling. Use a smaller mesh with the same axes; "
+            "predicting needs no devices."
+        )
 
 
 def _kind(device: Any) -> str:

@@ -63,13 +63,11 @@ class Mover:
                 return self.gather(hop, x)
             case hops.Exchange():
                 return self.exchange(hop, x)
-            case hops.Permute(source, target):
-                pairs = zip(
-                    self.mesh.groups(source).ravel().tolist(), self.mesh.groups(target).ravel().tolist()
-                )
-                return lax.ppermute(x, self.names, list(pairs))
-            case hops.Reduce(axes, reduction):
-                return self.reduce(x, axes, reduction)
+            case hops.Permute():
+                return self.permute(hop, x)
+            case hops.Reduce(axes, reduction, _, copies):
+                once = jnp.where(self.index(copies) == 0, x, identity_of(reduction, x.dtype)) if copies else x
+                return self.reduce(once, axes + copies, reduction)
             case hops.ReduceScatter(dim, axes):
                 return _summable(
                     x, lambda x: lax.psum_scatter(x, scatter_dimension=dim, tiled=True, **self.over(axes))
@@ -77,6 +75,13 @@ class Mover:
             case hops.Halo():
                 return self.halo(hop, x)
         return x  # the op itself has performed a written collective
+
+    def permute(self, hop: hops.Permute, x: jax.Array) -> jax.Array:
+        senders, receivers, rows = map(self.mesh.groups, (hop.source, hop.target, hop.mirrored))
+        opposite = dict(zip(rows.flat, rows[:, ::-1].flat))
+        return lax.ppermute(
+            x, self.names, [(int(a), int(opposite[b])) for a, b in zip(senders.flat, receivers.flat)]
+        )
 
     def gather(self, hop: hops.Gather, x: jax.Array) -> jax.Array:
         if not hop.by_sum:
@@ -133,7 +138,7 @@ class Mover:
 
     def halo(self, hop: hops.Halo, x: jax.Array) -> jax.Array:
         view, size, piece = hop.view, x.shape[hop.dim], self.index(hop.axes)
-        dilated = view.start + piece * view.step + view.direction * jnp.arange(view.width)
+        dilated = view.start + piece * view.step + jnp.arange(view.width)
         wanted = dilated % hop.length if view.is_cyclic else dilated // view.dilation
         wanted = jnp.where((dilated % view.dilation == 0) & (wanted >= 0) & (wanted < hop.length), wanted, -1)
         seen = _taken(
@@ -141,8 +146,7 @@ class Mover:
         )
         pieces, groups = count(hop.axes), self.mesh.groups(hop.axes)
         for turn in hop.rounds:
-            shifted = ((i + (turn.distance or 0), i) for i in range(pieces))
-            pairs = np.array(turn.pairs or [pair for pair in shifted if 0 <= pair[0] < pieces])
+            pairs = np.array(turn.pairs(pieces))
             part = lax.slice_in_dim(x, turn.start, turn.stop, axis=hop.dim)
             received = lax.ppermute(
                 part, self.names, list(map(tuple, groups[:, pairs].reshape(-1, 2).tolist()))

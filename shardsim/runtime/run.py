@@ -19,10 +19,11 @@ from shardsim.planning.plan import Plan, PlanStep
 from shardsim.planning.resharding.routes import route
 from shardsim.planning.step import Step
 from shardsim.private import nothing_cached
-from shardsim.program.tracing import is_array
+from shardsim.program.arguments import Static, is_array, is_number
 from shardsim.runtime import arrays
 from shardsim.runtime.devices import Placement, devices_for, on_mesh
 from shardsim.runtime.executor import Executor, Tap
+from shardsim.runtime.room import require_memory
 
 STAGES = ("given", "inputs", "outputs", "results")
 _MOST_KEPT = 32
@@ -35,7 +36,10 @@ class Runner:
 
     def __init__(self, plan: Plan, placement: Placement, tap: Tap | None = None) -> None:
         self.plan, self.placement, self.tap = weakref.proxy(plan), placement, tap
-        self.x64 = plan.program.x64
+        if placement.is_cpu:
+            require_memory(plan.memory.peak, len(placement.mesh.local_devices))
+        self.x64, traced = plan.program.x64, plan.program.traced
+        self.planned = list(filter(is_array, jax.tree.leaves(traced.args))) if traced else []
         self.feeds = [arrays.at_edge(plan.tensor(value)) for value in plan.program.body.parameters]
         self.results = list(map(arrays.at_edge, plan.results))
         self.shardings = [NamedSharding(placement.mesh, feed.spec) for feed in self.feeds]
@@ -61,6 +65,11 @@ class Runner:
             raise ShapeError(
                 f"This takes {len(self.feeds)} arrays, not {len(leaves)}. Pass one for each input, in order."
             )
+        for argument, leaf, planned in zip(self.plan.program.arguments, leaves, self.planned):
+            if isinstance(planned, Static) and is_number(leaf) and leaf != planned.value:
+                raise ShardsimError(
+                    f"{argument.path} is static, and this plan is for {planned.value}. Predict again for {leaf}."
+                )
         with jax.enable_x64(self.x64):
             return [
                 arrays.require_fit(argument.path, leaf, feed, like_jit=is_traced)

@@ -59,6 +59,8 @@ def partition(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Parti
 def computed_as(inputs: Sequence[Held], layouts: Sequence[Layout], wanted: Sequence[Held]) -> Partition:
     """For work that leaves complete results in `layouts`."""
     results = [result._replace(layout=layout).to(result.layout) for layout, result in zip(layouts, wanted)]
+    if len(results) > 1:  # XLA reshards them as a tuple, and keeps no record of where each came from
+        results = [result._replace(stops=()) for result in results]
     return Partition(inputs, layouts, results)
 
 
@@ -81,7 +83,8 @@ class Outcome(NamedTuple):
 
     def outside(self, grouping: Grouping, wanted: Held) -> "Outcome":
         """This outcome of one group, seen from outside the groups."""
-        result = wanted._replace(layout=grouping.around(self.result.layout), hops=self.result.hops)
+        layout = grouping.around(self.result.layout)
+        result = wanted._replace(layout=layout, hops=self.result.hops)
         return Outcome(self.inputs, grouping.around(self.output), result, self.owed)
 
     def reduced(self, groups: Sequence[Axes], reduction: str = "sum") -> "Outcome":

@@ -1,18 +1,37 @@
 """Convolutions: products whose spatial dimensions need halos."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from math import prod
 
-from shardsim.layout.axes import Layout, count, joined, replicated, up_to, with_dims
+from shardsim.layout.axes import count, joined, replicated, without
 from shardsim.planning.partitioning.base import Outcome, Partition, handles
-from shardsim.planning.partitioning.dot import LHS, OUT, RHS, Dim, Dims, Product, at, solve
+from shardsim.planning.partitioning.dot import (
+    LHS,
+    OUT,
+    RHS,
+    STRATEGIES,
+    Dim,
+    Dims,
+    Product,
+    Strategy,
+    at,
+    group_on_batch,
+    solve,
+)
 from shardsim.planning.partitioning.windows import view_for, with_views
 from shardsim.planning.resharding.held import Held
-from shardsim.planning.resharding.hops import Halo, View
+from shardsim.planning.resharding.hops import Halo, Reduce, View
 from shardsim.rules.contraction import convolution_windows
 from shardsim.rules.op import Family, Op
+from shardsim.rules.registry import JAX_VERSION
 from shardsim.rules.windows import Window
+
+Windows = dict[Dim, Window]
+_MISCOMPILED = (
+    "this JAX's compiler also adds up the replicas of this convolution, so jit's values come out too large; "
+    "use JAX 0.12, or replicate the kernel first"
+)
 
 
 @handles(Family.CONVOLUTION)
@@ -21,51 +40,86 @@ def _convolution(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Pa
     windows = dict(zip(zip(image[2:], kernel[2:], result[2:]), convolution_windows(op)))
     batch, features = (image[0], -1, result[0]), (-1, kernel[0], result[1])
     channels = image[1], kernel[1], -1
+    strategies: list[Strategy] = [partial(_grouped, op, windows)]
     pointwise = [dim for dim, window in windows.items() if window == Window()]
-    covered = [
-        dim
-        for dim, window in windows.items()
-        if window._replace(stride=1) == Window(size=op.shapes[0][dim[LHS]]) and dim not in pointwise
-    ]
-    spatial = {dim: window for dim, window in windows.items() if dim not in pointwise + covered}
-    dims = Dims([], ([batch, *pointwise], [features]), [channels, *covered], list(spatial))
-    product = Product(
-        (operands[0], operands[1], wanted[0]), dims, lambda inner: _split_spatially(inner, spatial)
-    )
-    if op.params["feature_group_count"] > 1 or op.params["batch_group_count"] > 1:
-        return _grouped(op, product, spatial)
-    return solve(product).as_partition()
+    if op.params["feature_group_count"] > 1:
+        dims = Dims([(image[1], kernel[0], result[1])], ([batch], []), [], list(windows))
+        strategies += [partial(_like_the_result, op)] if len(pointwise) == len(windows) else []
+    elif op.params["batch_group_count"] > 1:
+        dims = Dims([(image[0], kernel[0], result[1])], ([], []), [channels], list(windows))
+    else:
+        covered = [
+            dim
+            for dim, window in windows.items()
+            if window._replace(stride=1) == Window(size=op.shapes[LHS][dim[LHS]]) and dim not in pointwise
+        ]
+        spatial = {dim: window for dim, window in windows.items() if dim not in pointwise + covered}
+        dims = Dims([], ([batch, *pointwise], [features]), [channels, *covered], list(spatial))
+        strategies = [partial(_split_spatially, spatial), *STRATEGIES]
+    outcome = solve(Product((operands[0], operands[1], wanted[0]), dims, strategies))
+    is_miscompiled = any(isinstance(hop, Reduce) and hop.copies for hop in outcome.result.hops)
+    return outcome.as_partition(_MISCOMPILED if is_miscompiled else None)
 
 
-def _split_spatially(product: Product, windows: dict[Dim, Window]) -> Outcome | None:
-    (image, kernel, wanted), dims = product.tensors, product.dims
+def _split_spatially(windows: Windows, product: Product, _: bool) -> Outcome | None:
+    dims = product.dims
     if all(product.pieces(side, dims.spatial) == 1 for side in (LHS, RHS, OUT)):
         return None
     if product.pieces(LHS, dims.contracted) > 1 and product.pieces(RHS, dims.contracted) > 1:
         return None
-    if (
-        any(image.layout)
-        and any(kernel.layout)
-        and all(window.base_dilation == 1 for window in windows.values())
-    ):
-        side = RHS if prod(image.shape) * image.itemsize < prod(kernel.shape) * kernel.itemsize else LHS
-        if product.pieces(side, dims.free[side]) == 1:
-            outcome = _split_window(product, windows, side)
-            # A small kernel's parts would each need most of the image, and XLA gives up on such halos.
-            if not any(isinstance(hop, Halo) and hop.is_whole for hop in outcome.inputs[LHS].hops):
-                return outcome
-    if (
-        any(wanted.layout)
-        and product.pieces(OUT, dims.free[RHS]) == 1
-        and product.pieces(OUT, dims.contracted[1:]) == 1
-    ):
-        layout = product.carried(OUT, LHS, [*dims.free[LHS], *dims.spatial])
-        inputs = [_with_halos(product, image.to(layout), windows), kernel.replicated()]
-        return Outcome.local(inputs, wanted.layout, wanted)
-    return None
+    return _split_window(product, windows) or _split_result(product, windows)
 
 
-def _with_halos(product: Product, image: Held, windows: dict[Dim, Window]) -> Held:
+def _grouped(op: Op, windows: Windows, product: Product, same_devices: bool) -> Outcome | None:
+    """Groups are independent, so they split like a batch."""
+    (dim,), groups = product.dims.batch, _groups_left(op, product)
+    channels = product.tensors[RHS].block[op.params["dimension_numbers"].rhs_spec[1]]
+    if op.params["feature_group_count"] > 1 and channels > 1:
+        return None  # XLA splits groups only if a device has one input channel of each
+    pieces = [product.pieces(side, [dim]) for side in (LHS, RHS, OUT)]
+    most = max(pieces)
+    by_groups = product.computed_in(product.carried(pieces.index(most), OUT, [dim]))
+    is_even = groups % most == 0
+    if product.devices in pieces[:OUT] and is_even:
+        return by_groups
+    outcome = _split_window(product, windows) or (_split_result(product, windows) if most == 1 else None)
+    is_one_to_one = all(product.tensors[side].shape[dim[side]] == groups for side in (LHS, RHS))
+    if not outcome and (is_one_to_one or is_even):
+        outcome = group_on_batch(product, same_devices)
+        if not outcome and not same_devices and most > 1 and is_even:
+            return by_groups
+    return outcome
+
+
+def _groups_left(op: Op, product: Product) -> int:
+    """How many of the convolution's groups these devices have."""
+    (dim,) = at(RHS, product.dims.batch)
+    groups = op.params["feature_group_count"] * op.params["batch_group_count"]
+    return groups * product.tensors[RHS].shape[dim] // op.shapes[RHS][dim]
+
+
+def _like_the_result(op: Op, product: Product, same_devices: bool) -> Outcome | None:
+    """The last resort of a grouped convolution with no window, as of any product."""
+    (image, kernel, wanted), dims = product.tensors, product.dims
+    if same_devices:
+        return None
+    groups = dims.batch if _groups_left(op, product) % product.pieces(OUT, dims.batch) == 0 else []
+    kept = [*dims.free[LHS], *dims.spatial, *groups]
+    inputs = [image.to(product.carried(OUT, LHS, kept)), kernel.to(product.carried(OUT, RHS, groups))]
+    return Outcome.local(inputs, product.carried(OUT, OUT, kept), wanted)
+
+
+def _split_result(product: Product, windows: Windows) -> Outcome | None:
+    """Each device computes its own block of the result, from the whole kernel and a halo of the image."""
+    (image, kernel, wanted), dims = product.tensors, product.dims
+    kept = [*dims.free[LHS], *dims.spatial]
+    if not 1 < wanted.tiles == product.pieces(OUT, kept):
+        return None
+    inputs = [_with_halos(product, image.to(product.carried(OUT, LHS, kept)), windows), kernel.replicated()]
+    return Outcome.local(inputs, wanted.layout, wanted)
+
+
+def _with_halos(product: Product, image: Held, windows: Windows) -> Held:
     counts = product.tensors[OUT].shape
     views = {
         dim[LHS]: view_for(window, counts[dim[OUT]], count(image.layout[dim[LHS]]))
@@ -75,16 +129,15 @@ def _with_halos(product: Product, image: Held, windows: dict[Dim, Window]) -> He
     return with_views(image, image.layout, views)
 
 
-def _split_window(
-    product: Product, windows: dict[Dim, Window], side: int, groups: Sequence[Layout] | None = None
-) -> Outcome:
+def _split_window(product: Product, windows: Windows) -> Outcome | None:
     """Each device takes a part of the kernel, as in a weight gradient, and the results are summed."""
-    summed, wanted = [*product.dims.contracted, *windows], product.tensors[OUT]
-    groups = groups or [replicated(len(wanted.shape))] * 3
-    image, kernel = (
-        product.tensors[s].to(tuple(map(joined, groups[s], product.carried(side, s, summed))))
-        for s in (LHS, RHS)
-    )
+    (image, kernel, wanted), summed = product.tensors, [*product.dims.contracted, *windows]
+    side = RHS if prod(image.shape) * image.itemsize < prod(kernel.shape) * kernel.itemsize else LHS
+    if 1 in (image.tiles, kernel.tiles) or product.pieces(side, product.kept(side)) > 1:
+        return None
+    if any(window.base_dilation > 1 for window in windows.values()):
+        return None
+    image, kernel = (product.tensors[s].to(product.carried(side, s, summed)) for s in (LHS, RHS))
     views = {}
     for dim, window in windows.items():
         if kernel.layout[dim[RHS]]:
@@ -94,37 +147,13 @@ def _split_window(
                 -window.low, part.size * window.window_dilation, width, window.base_dilation
             )
     image = with_views(image.masked(at(LHS, product.dims.contracted)), image.layout, views)
-    fresh = [replace(hop, purpose="split window") if isinstance(hop, Halo) else hop for hop in image.hops]
-    image = image._replace(hops=tuple(fresh))  # XLA does not share these with the forward pass's halos
-    axes = joined(*(kernel.layout[dim] for dim in at(RHS, summed)))
-    return Outcome.local([image, kernel.masked(at(RHS, summed))], groups[OUT], wanted).reduced([axes])
-
-
-def _grouped(op: Op, product: Product, windows: dict[Dim, Window]) -> Partition:
-    """Groups are independent, so they split like a batch. This follows the result, not XLA's search."""
-    (image, kernel, wanted), dims = product.tensors, product.dims
-    specs, is_gradient = op.params["dimension_numbers"], op.params["batch_group_count"] > 1
-    places = specs[LHS][0 if is_gradient else 1], specs[RHS][0], specs[OUT][1]
-    axes = wanted.layout[places[OUT]] or image.layout[places[LHS]]
-    if max(op.params["batch_group_count"], op.params["feature_group_count"]) % count(axes):
-        axes = ()
-    groups = [with_dims(replicated(len(wanted.shape)), [place], [axes]) for place in places]
-
-    def besides_groups(tensor: Held) -> Held:
-        return tensor._replace(layout=tuple(up_to(own, axes) for own in tensor.layout))
-
-    if is_gradient:
-        source = product.with_tensors(
-            LHS, image.to(tuple(map(max, groups[LHS], besides_groups(image).layout))), kernel, wanted
-        )
-        outcome = _split_window(source, windows, LHS, groups)
-    else:
-        kept, usable = [*dims.free[LHS], *windows], besides_groups(wanted).layout
-        layouts = [tuple(map(joined, groups[s], product.carried(OUT, s, kept, usable))) for s in (LHS, OUT)]
-        inputs = [_with_halos(product, image.to(layouts[0]), windows), kernel.to(groups[RHS])]
-        outcome = Outcome.local(inputs, layouts[1], wanted)
-    outcome = outcome.delivered(wanted)
-    is_undisputed = outcome.inputs[LHS].layout == image.layout and outcome.output == wanted.layout
-    return outcome.as_partition(
-        None if is_undisputed else "XLA may reshard this grouped convolution otherwise"
-    )
+    if any(isinstance(hop, Halo) and hop.is_whole for hop in image.hops):
+        return None  # a small kernel's parts would each need most of the image
+    image = image.unshared("split window", Halo)  # the forward pass's halos are not reused
+    axes = [kernel.layout[dim] for dim in sorted(at(RHS, summed))]
+    outcome = Outcome.local([image, kernel.masked(at(RHS, summed))], replicated(len(wanted.shape)), wanted)
+    if JAX_VERSION >= (0, 11) or not any(axes):
+        return outcome.reduced(axes)
+    owed = joined(*axes)
+    total = Reduce(owed, "sum", outcome.result.block, copies=without(outcome.result.spare, owed))
+    return outcome._replace(result=outcome.result.then(total), owed=owed)

@@ -43,7 +43,7 @@ def _dot(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
     ]
     lhs_free, rhs_free, summed = ([dim for dim in every if dim[absent] < 0] for absent in (RHS, LHS, OUT))
     dims = Dims([dim for dim in every if min(dim) >= 0], (lhs_free, rhs_free), summed)
-    return solve(Product((operands[0], operands[1], wanted[0]), dims)).as_partition()
+    return solve(Product((operands[0], operands[1], wanted[0]), dims, STRATEGIES)).as_partition()
 
 
 def layout_before_reshard(op: Op, operands: Sequence[Held], result: Held) -> Layout | None:
@@ -79,8 +79,8 @@ class Product:
 
     tensors: tuple[Held, Held, Held]
     dims: Dims
-    windowed: "Callable[[Product], Outcome | None] | None" = None
-    """For convolutions: what to try first."""
+    strategies: "Sequence[Strategy]"
+    """What to try, in order."""
 
     @property
     def devices(self) -> int:
@@ -115,27 +115,22 @@ def at(side: int, dims: Sequence[Dim]) -> list[int]:
     return [dim[side] for dim in dims]
 
 
+Strategy = Callable[[Product, bool], Outcome | None]
+"""Its second argument says that the operands must stay on the devices that they are on."""
+
+
 def solve(product: Product) -> Outcome:
     wanted = product.tensors[OUT]
-    if product.devices > 1:
-        for same_devices in (True, False):
-            outcome = (
-                (product.windowed and product.windowed(product))
-                or _across_all_devices(product)
-                or _group_on_batch(product, same_devices)
-                or _group_on_free(product, same_devices)
-                or _group_on_contracted(product, same_devices)
-                or _follow_result(product)
-                or _sum_into_replicas(product)
-            )
-            if outcome:
+    for same_devices in (True, False) if product.devices > 1 else ():
+        for strategy in product.strategies:
+            if outcome := strategy(product, same_devices):
                 return outcome.delivered(wanted)
     # A convolution that no strategy suits runs whole.
     layout = replicated(len(wanted.shape)) if product.dims.spatial else wanted.layout
     return product.computed_in(layout).delivered(wanted)
 
 
-def _follow_result(product: Product) -> Outcome | None:
+def _follow_result(product: Product, _: bool) -> Outcome | None:
     """One kind of the result's dimensions uses every device, or all that whole operands need."""
     lhs, rhs, wanted = product.tensors
     needed = product.devices if any(lhs.layout + rhs.layout) else wanted.tiles
@@ -144,7 +139,7 @@ def _follow_result(product: Product) -> Outcome | None:
     return None
 
 
-def _across_all_devices(product: Product) -> Outcome | None:
+def _across_all_devices(product: Product, _: bool) -> Outcome | None:
     """One kind of dimension uses every device."""
     dims, wanted = product.dims, product.tensors[OUT]
     if any(wanted.layout) and wanted.replicas > 1:
@@ -158,7 +153,7 @@ def _across_all_devices(product: Product) -> Outcome | None:
     return None
 
 
-def _group_on_batch(product: Product, same_devices: bool) -> Outcome | None:
+def group_on_batch(product: Product, same_devices: bool) -> Outcome | None:
     (lhs, rhs, wanted), batch = product.tensors, product.dims.batch
     groups = product.pieces(OUT, batch)
     if groups == 1 or groups not in (product.pieces(LHS, batch), product.pieces(RHS, batch)):
@@ -361,7 +356,7 @@ def _summed_layout(inner: Product, groups: Grouping) -> Grouping:
     return Grouping((), (), replicated(len(layout)), groups.devices)
 
 
-def _sum_into_replicas(product: Product) -> Outcome | None:
+def _sum_into_replicas(product: Product, _: bool) -> Outcome | None:
     """One operand is split along the contraction alone, and is larger than the replicated result."""
     wanted, contracted = product.tensors[OUT], product.dims.contracted
     for side in (RHS, LHS):
@@ -374,3 +369,13 @@ def _sum_into_replicas(product: Product) -> Outcome | None:
             other = other.to(product.carried(side, 1 - side, contracted))
             return _sum_over_groups(product.with_tensors(side, operand, other, wanted), contracted, True)
     return None
+
+
+STRATEGIES: Sequence[Strategy] = (
+    _across_all_devices,
+    group_on_batch,
+    _group_on_free,
+    _group_on_contracted,
+    _follow_result,
+    _sum_into_replicas,
+)

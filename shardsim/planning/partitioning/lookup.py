@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import gcd, inf, prod
+from math import gcd, inf, isqrt, prod
 
 from shardsim.layout.axes import Layout, count, deal, joined, replicated, shards, with_dims
 from shardsim.planning.partitioning.base import Outcome, Partition, handles
@@ -54,6 +54,8 @@ Solver = Callable[[Access], Outcome]
 @handles(Family.GATHER, Family.SCATTER)
 def _access(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
     table, indices, slices, *scattered = *operands, *wanted
+    if scattered and any(size % count(axes) for size, axes in zip(indices.shape, indices.layout)):
+        indices = indices.replicated()._replace(stops=()).to(indices.layout)  # XLA's way to pad them with -1
     access = Access(table, indices, slices, lookup_of(op), next(iter(scattered), None), SCATTERS.get(op.name))
     return _solve(access).as_partition()
 
@@ -106,6 +108,11 @@ def _in_groups(
     return solve(inner).outside(table if access.scattered else slices, access.wanted)
 
 
+def _delivered(outcome: Outcome, access: Access) -> Outcome:
+    """Newer XLA names the axes of the wanted layout, but numbers the devices of what comes out of groups."""
+    return outcome._replace(result=outcome.result.to(access.wanted.layout, is_mixed=True))
+
+
 def _along_batch(access: Access, solve: Solver) -> Outcome | None:
     """Dimensions that the table and the indices share, as `vmap` makes them."""
     table, indices, batch = access.table, access.indices, access.lookup.batch
@@ -131,8 +138,8 @@ def _along_batch(access: Access, solve: Solver) -> Outcome | None:
     layout = access.to_slices(by_index.layout)
     layout = combined(layout, _carried(by_table.layout, access.lookup.full, len(layout))) or layout
     slices = Grouping.on(layout, slice_dims, table.devices).like(by_index)
-    return _in_groups(access, solve, by_table.like(by_index), by_index.like(by_index), slices).delivered(
-        access.wanted
+    return _delivered(
+        _in_groups(access, solve, by_table.like(by_index), by_index.like(by_index), slices), access
     )
 
 
@@ -148,7 +155,8 @@ def _along_windows(access: Access, solve: Solver) -> Outcome | None:
     )
     by_table = table.grouped_on([t for t, _ in full]).like(slices)
     by_index = _copied(access.indices, slices, access.index_priority)
-    return _in_groups(access, solve, by_table, by_index, slices).delivered(access.wanted)
+    outcome = _in_groups(access, solve, by_table, by_index, slices)
+    return _delivered(outcome, access) if access.scattered else outcome.delivered(access.wanted)
 
 
 def _along_table(access: Access, solve: Solver) -> Outcome | None:
@@ -168,7 +176,7 @@ def _along_table(access: Access, solve: Solver) -> Outcome | None:
         wanted = access.indices._replace(layout=access.to_indices(access.slices.layout))
         by_index = _copied(wanted, groups, access.index_priority)
     outcome = _in_groups(access, solve, groups, by_index, slices)
-    return (outcome if access.scattered else outcome.reduced(groups.outer)).delivered(access.wanted)
+    return _delivered((outcome if access.scattered else outcome.reduced(groups.outer)), access)
 
 
 def _along_picks(access: Access, solve: Solver) -> Outcome | None:
@@ -195,14 +203,13 @@ def _along_picks(access: Access, solve: Solver) -> Outcome | None:
     by_table = _copied(access.table, slices, [*lookup.single, *(t for t, _ in lookup.full)])
     by_index = indices.grouped_on(index_dims).like(slices)
     if not access.reduction:
-        return _in_groups(replace(access, indices=indices), solve, by_table, by_index, slices).delivered(
-            access.wanted
-        )
+        inner = replace(access, indices=indices)
+        return _in_groups(inner, solve, by_table, by_index, slices).delivered(access.wanted)
     # The largest integer is out of range, so the updates that only pad a block are dropped.
     outcome = _in_groups(
         replace(access, indices=indices.masked(index_dims, "min")), solve, by_table, by_index, slices
     )
-    return outcome.reduced(by_index.outer, access.reduction).delivered(access.wanted)
+    return _delivered(outcome.reduced(by_index.outer, access.reduction), access)
 
 
 def _copied(tensor: Held, groups: Grouping, priority: Sequence[int]) -> Grouping:
@@ -211,11 +218,20 @@ def _copied(tensor: Held, groups: Grouping, priority: Sequence[int]) -> Grouping
     if tensor.replicas % size:
         pieces, lacking = list(shards(layout)), size // gcd(size, tensor.replicas)
         for dim in priority:
-            given = gcd(lacking, pieces[dim])
+            given = gcd(lacking, _lendable(pieces[dim]))
             pieces[dim], lacking = pieces[dim] // given, lacking // given
         is_enough = lacking == 1 and size % tensor.replicas == 0
         layout = deal(devices, pieces) if is_enough else replicated(len(layout))
     return Grouping.of_replicas(layout, size, devices).like(groups)
+
+
+def _lendable(pieces: int) -> int:
+    """XLA factorises `pieces` by trial division, and forgets the odd prime that may be left over."""
+    left = pieces // (pieces & -pieces)
+    for divisor in range(3, isqrt(left) + 1, 2):
+        if divisor**2 <= left:
+            left //= gcd(left, divisor ** left.bit_length())
+    return pieces // left
 
 
 def _carried(layout: Layout, pairs: Sequence[tuple[int, int]], rank: int) -> Layout:

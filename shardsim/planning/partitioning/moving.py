@@ -34,9 +34,10 @@ def _concatenate(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Pa
     if any(x.layout != agreed for x in operands):
         agreed = _vote([*operands, result], dim, op.params["of_slices"])
     working = moved_off(dim, agreed, result.shape)
-    # Shardy's reshards are ops of their own, so XLA does not see one that the next undoes.
     inputs = [x.to(agreed)._replace(stops=()).to(working) for x in operands]
-    delivered = result._replace(layout=working).to(agreed)._replace(stops=()).to(result.layout)
+    delivered = result._replace(layout=working).to(agreed)
+    if agreed != result.layout:  # Shardy's reshard is an op of its own, so XLA cannot see back past it
+        delivered = delivered._replace(stops=()).to(result.layout)
     return Partition(inputs, [working], [delivered])
 
 

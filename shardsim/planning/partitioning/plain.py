@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from math import prod
 
-from shardsim.layout.axes import Axes, count, joined, up_to
+from shardsim.layout.axes import Axes, count, joined, replicated, up_to
 from shardsim.planning.partitioning.base import Outcome, Partition, computed_as, handles, on_every_device
 from shardsim.planning.propagation.projection import by_dimension, by_factor
+from shardsim.planning.resharding.grouping import combined
 from shardsim.planning.resharding.held import Held
 from shardsim.planning.resharding.hops import Contest, Reshape, Send, Written
+from shardsim.rules.elementwise import LINEAR_ALGEBRA, matrix_function
 from shardsim.rules.manual import COLLECTIVES
 from shardsim.rules.op import Family, Op
 from shardsim.rules.registry import JAX_VERSION
@@ -23,7 +25,13 @@ def _elementwise(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Pa
     return computed_as([x.to(layout) if x.shape else x for x in operands], [layout] * len(wanted), wanted)
 
 
-@handles(Family.BY_RULE, Family.BROADCAST, Family.TRANSPOSE)
+@handles(Family.BY_RULE)
+def _other(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    is_library_call = op.name in LINEAR_ALGEBRA and op.rule == matrix_function(op)
+    return (_linear_algebra if is_library_call else by_rule)(op, operands, wanted)
+
+
+@handles(Family.BROADCAST, Family.TRANSPOSE)
 def by_rule(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
     """Factors take their axes from the results; those that no result has, from the operands."""
     rule = op.rule
@@ -34,6 +42,17 @@ def by_rule(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partiti
             if factor not in chosen:
                 chosen[factor] = () if factor in rule.whole else up_to(axes, joined(*chosen.values()))
     return with_factors(rule, _expressible(rule, chosen), operands, wanted)
+
+
+def _linear_algebra(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
+    """The batch is split as the operands have it, or as the first has it if they disagree."""
+    assert op.rule
+    rank = sum(factor not in op.rule.whole for (factor,) in op.rule.operands[0])
+    batch = first = operands[0].layout[:rank]
+    for operand in operands[1:]:
+        batch = combined(batch, operand.layout[:rank]) or first
+    inputs, outputs = ([batch + replicated(len(x.shape) - rank) for x in side] for side in (operands, wanted))
+    return computed_as(list(map(Held.to, operands, inputs)), outputs, wanted)
 
 
 @handles(Family.FFT)

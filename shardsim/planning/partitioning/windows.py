@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from shardsim.layout.axes import Layout, ceil_div, count, whole_on
-from shardsim.planning.partitioning.base import Partition, computed_as, handles
+from shardsim.layout.axes import Axes, Layout, ceil_div, count, is_prefix, joined, whole_on
+from shardsim.planning.partitioning.base import Partition, computed_as, handles, on_every_device
+from shardsim.planning.partitioning.moving import moved_off
 from shardsim.planning.resharding.halos import halo, is_worth_it
 from shardsim.planning.resharding.held import Held
-from shardsim.planning.resharding.hops import Halo, View
+from shardsim.planning.resharding.hops import Gather, Halo, Permute, View
 from shardsim.rules.op import Family, Op
-from shardsim.rules.windows import POOLING, Window, windowed_dims, windows_of
+from shardsim.rules.windows import POOLING, Window, extreme_of, windowed_dims, windows_of
 
 
 def view_for(window: Window, windows: int, pieces: int) -> View:
@@ -33,10 +34,7 @@ def with_views(
     if not is_whole:
         tensor = tensor.to(layout)
         is_whole = not all(
-            view.is_cyclic
-            or view.direction < 0
-            or dim in active
-            or is_worth_it(view, tensor.block[dim], count(layout[dim]))
+            view.is_cyclic or dim in active or is_worth_it(view, tensor.block[dim], count(layout[dim]))
             for dim, view in views.items()
         )
     tensor = tensor.to(unsplit) if is_whole else tensor
@@ -78,29 +76,62 @@ def _window(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partiti
 
 @handles(Family.WINDOW_SCATTER)
 def _unpool(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
-    layout = whole_on(wanted[0].layout, windowed_dims(op))
-    found = computed_as([x.to(layout) for x in operands], [layout], wanted)
-    if layout == wanted[0].layout:
-        return found
-    return dataclasses.replace(found, doubt="a pooling gradient is costed as gathers, where XLA sends halos")
+    """Each device sees the windows that touch its block: their cotangents, and all that they cover."""
+    (cotangent, pooled), (result,) = operands, wanted
+    if op.results[0].dtype.name not in ("float32", "bfloat16"):
+        return on_every_device(op, operands, wanted)
+    layout, windows = result.layout, windows_of(op)
+    sources, covered = {}, {}
+    for dim in (dim for dim in windowed_dims(op) if layout[dim]):
+        window, size = windows[dim], result.block[dim]
+        starts = window.touching(size)
+        step = starts.step
+        sources[dim] = View(
+            (starts[0] + window.low) // step, size // step, len(starts), window.stride // step
+        )
+        covered[dim] = View(starts[0], size, starts[-1] - starts[0] + window.size)
+    inputs = [
+        with_views(cotangent.to(layout), layout, sources),
+        with_views(pooled.to(layout), layout, covered, extreme_of(op.params)).unshared("unpool", Halo),
+    ]
+    return computed_as(inputs, [layout], wanted)
 
 
 @handles(Family.REVERSE)
 def _reverse(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
-    (result,) = wanted
-    views = {
-        dim: View(result.shape[dim] - 1, -result.block[dim], result.block[dim], direction=-1)
-        for dim in op.params["dimensions"]
-        if result.layout[dim]
-    }
-    return computed_as([with_views(operands[0], result.layout, views)], [result.layout], wanted)
+    """Each device reverses the block from the opposite end, once the padding has moved to the front."""
+    (operand,), (result,) = operands, wanted
+    layout, shape, block = result.layout, result.shape, result.block
+    split = [dim for dim in op.params["dimensions"] if layout[dim]]
+    moved, unsplit = operand.to(layout), whole_on(layout, split)
+    if operand.is_uniform or any(isinstance(hop, Gather) and hop.is_last_resort for hop in moved.hops):
+        operand = operand.replicated()
+    if split and all(map(is_prefix, operand.layout, unsplit)):
+        views = {dim: View(shape[dim] - block[dim], -block[dim], block[dim]) for dim in split}
+        moved = with_views(operand.to(unsplit), layout, views)
+    elif split:
+        padding = {dim: block[dim] * count(layout[dim]) - shape[dim] for dim in split}
+        views = {dim: View(-padding[dim], block[dim], block[dim]) for dim in split if padding[dim]}
+        moved = _mirrored(with_views(moved, layout, views), joined(*(layout[dim] for dim in split)))
+    return computed_as([moved], [layout], wanted)
+
+
+def _mirrored(tensor: Held, axes: Axes) -> Held:
+    """A permute that ends the reshard can do this as well."""
+    if tensor.hops and isinstance(last := tensor.hops[-1], Permute):
+        return tensor._replace(hops=tensor.hops[:-1]).then(dataclasses.replace(last, mirrored=axes))
+    return tensor.then(Permute(axes, axes, tensor.block, mirrored=axes))
 
 
 @handles(Family.ROLL)
 def _roll(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partition:
-    (result,), dim = wanted, op.params["dimension"]
-    size = result.block[dim]
-    views = {dim: View(-op.params["shift"], size, size, is_cyclic=True)} if result.layout[dim] else {}
-    return computed_as(
-        [with_views(operands[0].to(result.layout), result.layout, views)], [result.layout], wanted
-    )
+    """XLA sees a roll only if the layout stays. Otherwise it is two slices and a concatenation."""
+    (operand,), (result,), dim = operands, wanted, op.params["dimension"]
+    layout, size = result.layout, result.block[dim]
+    if operand.layout == layout:
+        views = {dim: View(-op.params["shift"], size, size, is_cyclic=True)} if layout[dim] else {}
+        return computed_as([with_views(operand, layout, views)], [layout], wanted)
+    working = moved_off(dim, layout, result.shape)
+    moved = operand.to(layout)._replace(stops=()).to(working)
+    is_cut_first = operand.tiles > result.tiles  # so it is the slices that move, and not the operand
+    return computed_as([moved.unshared("roll") if is_cut_first else moved], [working], wanted)

@@ -57,10 +57,6 @@ def network_of(program: Program) -> Network:
     nodes = [program.nodes[index] for index in program.post_order]
     uses = Counter([value for node in nodes for value in node.inputs if ranks[value]])
     shared = {value for value, count in uses.items() if count > 1}
-    handovers: defaultdict[Value, list[Node]] = defaultdict(list)
-    for node in nodes:
-        if node.op.family is Family.HANDOVER:
-            handovers[slots[node.outputs[0]]].append(node)
 
     questions: dict[Question, int] = {}
     schedules: dict[Any, list[int]] = {}
@@ -68,14 +64,9 @@ def network_of(program: Program) -> Network:
     asks: list[list[int]] = []
     neighbours: list[list[int]] = [[] for _ in ranks]
     producers: dict[Value, int] = {}
-    for node in sorted(nodes, key=lambda node: node.op.name == "output"):
-        op, inputs, link = node.op, node.inputs, len(links)
-        if op.family is Family.HANDOVER:
-            group = handovers[slots[node.outputs[0]]]
-            inputs = tuple(source.inputs[0] for source in group) if node is group[-1] else ()
-            is_shared = False
-        else:
-            is_shared = not shared.isdisjoint(inputs)
+    for node, inputs in _in_shardys_order(nodes, slots):
+        op, link = node.op, len(links)
+        is_shared = op.family is not Family.HANDOVER and not shared.isdisjoint(inputs)
         operands = [slots[value] for value in inputs if ranks[value]]
         results = [slots[value] for value in node.outputs if ranks[value]]
         if op.rule is None or not operands or not results:
@@ -102,6 +93,22 @@ def network_of(program: Program) -> Network:
         for now, before in zip(by_round, [[-1] * inner, *by_round])
     ]
     return Network(links, list(questions), by_round, wakes, neighbours, _borrowed(program), ranks)
+
+
+def _in_shardys_order(nodes: Sequence[Node], slots: Sequence[Value]) -> list[tuple[Node, Sequence[Value]]]:
+    """Each node with its inputs. All handovers to one slot make one link, after their loop or branch."""
+    ordered: list[tuple[Node, Sequence[Value]]] = []
+    outputs: list[tuple[Node, Sequence[Value]]] = []
+    waiting: defaultdict[Value, list[Node]] = defaultdict(list)
+    for node in nodes:
+        if node.op.name == "carry":
+            waiting[slots[node.outputs[0]]].append(node)
+        elif node.regions:
+            groups = filter(None, [waiting.pop(slots[value], None) for value in node.outputs])
+            ordered += [(group[-1], [source.inputs[0] for source in group]) for group in groups]
+        else:
+            (outputs if node.op.name == "output" else ordered).append((node, node.inputs))
+    return ordered + outputs
 
 
 def _schedule(

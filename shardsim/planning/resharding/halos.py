@@ -17,7 +17,9 @@ def halo(
 ) -> Halo:
     """Only the first `active` pieces need their view."""
     pieces, size = count(axes), block[dim]
-    if view.is_cyclic or view.direction < 0 or _reaches_far(view, size, active or pieces):
+    if view.is_cyclic:
+        rounds = _round_the_ring(-view.start % length, size, length, pieces)
+    elif _reaches_far(view, size, active or pieces):
         rounds = _point_to_point(view, size, length, active or pieces)
     else:
         rounds = _from_neighbours(view, size, pieces, active or pieces)
@@ -35,7 +37,7 @@ def is_worth_it(view: View, size: int, pieces: int) -> bool:
 
 def _needed(view: View, piece: int) -> tuple[int, int]:
     """The range of the undilated tensor in one piece's view."""
-    first = view.start + piece * view.step - (view.width - 1 if view.direction < 0 else 0)
+    first = view.start + piece * view.step
     return ceil_div(first, view.dilation), ceil_div(first + view.width, view.dilation)
 
 
@@ -68,14 +70,27 @@ def _from_neighbours(view: View, size: int, pieces: int, active: int) -> list[Ro
     return rounds
 
 
+def _round_the_ring(shift: int, size: int, length: int, pieces: int) -> list[Round]:
+    """A roll. If the last block is padded, what wraps round must skip that, so XLA rolls twice."""
+    ring = ceil_div(length, size)
+    rounds = []
+    for amount in dict.fromkeys([shift, (shift - length) % (ring * size)] if shift else []):
+        far, cut = ceil_div(amount, size), -amount % size
+        for distance, start, stop in ((far, cut, size), (far - 1, 0, cut)):
+            # A permute that goes full circle is dropped only if every device is in it.
+            if start < stop and distance % pieces:
+                rounds.append(Round(start, stop, -distance, ring))
+    return rounds
+
+
 def _point_to_point(view: View, size: int, length: int, active: int) -> list[Round]:
     """Each device is sent just what it needs, in as few rounds as one message per device allows."""
     wanted: dict[int, list[tuple[int, int, int, int]]] = {}
     for piece in range(active):
         first, last = _needed(view, piece)
-        position = first if view.is_cyclic else max(first, 0)
-        while position < (last if view.is_cyclic else min(last, length)):
-            sender, start = divmod(position % length, size)
+        position = max(first, 0)
+        while position < min(last, length):
+            sender, start = divmod(position, size)
             stop = min(size, start + last - position, length - sender * size)
             if sender != piece:
                 wanted.setdefault(sender, []).append((position - first, piece, start, stop))
@@ -94,6 +109,6 @@ def _point_to_point(view: View, size: int, length: int, active: int) -> list[Rou
                 senders[receiver], low, high = sender, min(low, start), max(high, stop)
                 queue.popleft()
         rounds.append(
-            Round(low, high, pairs=tuple((sender, receiver) for receiver, sender in senders.items()))
+            Round(low, high, listed=tuple((sender, receiver) for receiver, sender in senders.items()))
         )
     return rounds

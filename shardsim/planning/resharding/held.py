@@ -1,5 +1,6 @@
 """A tensor as the devices hold it, with the hops that have brought it there."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -18,6 +19,7 @@ from shardsim.layout.axes import (
 from shardsim.planning.resharding.grouping import Grouping, spare, tiles
 from shardsim.planning.resharding.hops import Fill, Hop, Hops, Mask, Reduce, ReduceScatter, Slice
 from shardsim.planning.resharding.routes import route
+from shardsim.rules.registry import JAX_VERSION
 
 
 class Held(NamedTuple):
@@ -69,7 +71,7 @@ class Held(NamedTuple):
     def then(self, *hops: Hop) -> "Held":
         return self._replace(hops=(*self.hops, *hops), stops=()) if hops else self
 
-    def to(self, layout: Layout) -> "Held":
+    def to(self, layout: Layout, is_mixed: bool = False) -> "Held":
         if layout == self.layout:
             return self
         if self.is_uniform:
@@ -77,8 +79,15 @@ class Held(NamedTuple):
         if self.stops and self.stops[-1][0] == layout:  # XLA remembers where it came from
             return self._replace(layout=layout, hops=self.hops[: self.stops[-1][1]], stops=self.stops[:-1])
         groups = tuple([(grouping.axes, grouping.devices) for grouping in self.groupings])
-        hops = (*self.hops, *route(self.shape, self.layout, layout, self.devices, groups))
-        return self._replace(layout=layout, hops=hops, stops=(*self.stops, (self.layout, len(self.hops))))
+        is_mixed = is_mixed and not groups and JAX_VERSION >= (0, 11)
+        hops = (*self.hops, *route(self.shape, self.layout, layout, self.devices, groups, is_mixed))
+        stops = (*self.stops, (self.layout, len(self.hops)))
+        return self._replace(layout=layout, hops=hops, stops=stops)
+
+    def unshared(self, purpose: str, kind: type[Hop] = Hop) -> "Held":
+        """With its hops of this `kind` made anew, even if another op has made the same ones."""
+        hops = [dataclasses.replace(x, purpose=purpose) if isinstance(x, kind) else x for x in self.hops]
+        return self._replace(hops=tuple(hops))
 
     def whole_on(self, dims: Iterable[int]) -> "Held":
         return self.to(whole_on(self.layout, dims))
@@ -110,7 +119,7 @@ class Held(NamedTuple):
 def fused(hops: Hops) -> Hops:
     """Makes a reduce-scatter of a sum whose axes then slice one dimension."""
     for index, hop in enumerate(hops):
-        if isinstance(hop, Reduce) and hop.reduction == "sum":
+        if isinstance(hop, Reduce) and hop.reduction == "sum" and not hop.copies:
             following = hops[index + 1 :]
             for cut in itertools.takewhile(lambda later: isinstance(later, Slice), following):
                 assert isinstance(cut, Slice)

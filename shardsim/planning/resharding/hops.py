@@ -3,7 +3,7 @@
 Hops speak of blocks and axes alone, so they mean the same inside any group of devices.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -125,6 +125,8 @@ class Permute(Hop):
     block: Shape
     is_reordering: bool = field(default=False, compare=False)
     """It swaps axes of coprime sizes within one dimension, so that they can be cut another way."""
+    mirrored: Axes = ()
+    """Along these, the block goes to the device at the opposite index instead."""
 
     def sends(self) -> list[Send]:
         staying = [*common_prefix(self.source, self.target)]
@@ -132,7 +134,7 @@ class Permute(Hop):
             if source != target:
                 break
             staying.append(source)
-        return [Send(PERMUTE, without(self.source, staying), prod(self.block))]
+        return [Send(PERMUTE, without(self.source, without(tuple(staying), self.mirrored)), prod(self.block))]
 
 
 @dataclass(frozen=True)
@@ -140,9 +142,11 @@ class Reduce(Hop):
     axes: Axes
     reduction: str
     block: Shape
+    copies: Axes = ()
+    """Devices that differ only along these hold the same term, and take part all the same."""
 
     def sends(self) -> list[Send]:
-        return [Send(ALL_REDUCE, self.axes, prod(self.block))]
+        return [Send(ALL_REDUCE, self.axes + self.copies, prod(self.block))]
 
 
 @dataclass(frozen=True)
@@ -189,19 +193,26 @@ class Round(NamedTuple):
 
     start: int
     stop: int
-    distance: int | None = None
-    """Piece i receives from piece i + distance, unless `pairs` lists the (sender, receiver)s."""
-    pairs: tuple[tuple[int, int], ...] = ()
+    distance: int = 0
+    """Piece i receives from piece i + distance, unless `listed` gives the (sender, receiver)s."""
+    ring: int = 0
+    """If set, only this many pieces take part, and they wrap round."""
+    listed: tuple[tuple[int, int], ...] = ()
+
+    def pairs(self, pieces: int) -> Sequence[tuple[int, int]]:
+        if self.ring:
+            return [((piece + self.distance) % self.ring, piece) for piece in range(self.ring)]
+        shifted = ((piece + self.distance, piece) for piece in range(pieces))
+        return self.listed or [pair for pair in shifted if 0 <= pair[0] < pieces]
 
 
 class View(NamedTuple):
-    """Element j of piece i is element `start + i * step + j * direction` of the dilated tensor."""
+    """Element j of piece i is element `start + i * step + j` of the dilated tensor."""
 
     start: int
     step: int
     width: int
     dilation: int = 1
-    direction: int = 1
     is_cyclic: bool = False
 
 

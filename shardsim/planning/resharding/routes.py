@@ -31,9 +31,15 @@ from shardsim.planning.resharding.hops import Exchange, Gather, Hop, Hops, Permu
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def route(shape: Shape, source: Layout, target: Layout, devices: Axes, groups: Hashable = ()) -> Hops:
-    """`groups` identifies the groups of devices inside each of which this happens."""
-    return _Router(shape, devices, groups).route(source, target)
+def route(
+    shape: Shape, source: Layout, target: Layout, devices: Axes, groups: Hashable = (), is_mixed: bool = False
+) -> Hops:
+    """`groups` identifies the groups of devices inside each of which this happens.
+
+    `is_mixed` says that XLA holds one layout by axis names and the other by device numbers. It then
+    overlooks an all-to-all between them, unless they use every device.
+    """
+    return _Router(shape, devices, groups).route(source, target, not (is_mixed and spare(source, devices)))
 
 
 class _Router(NamedTuple):
@@ -42,8 +48,8 @@ class _Router(NamedTuple):
     groups: Hashable = None
     """None inside a strategy, whose intermediate results no other reshard can reuse."""
 
-    def route(self, source: Layout, target: Layout) -> Hops:
-        hops = self.direct(source, target)
+    def route(self, source: Layout, target: Layout, may_exchange: bool = True) -> Hops:
+        hops = self.direct(source, target, may_exchange)
         if hops is None:
             whole = replicated(len(source))
             gathers = [
@@ -57,12 +63,12 @@ class _Router(NamedTuple):
             [hop if hop.purpose else dataclasses.replace(hop, purpose=(self.groups, target)) for hop in hops]
         )
 
-    def direct(self, source: Layout, target: Layout) -> Hops | None:
+    def direct(self, source: Layout, target: Layout, may_exchange: bool = True) -> Hops | None:
         """None where XLA finds no better way than to replicate the tensor."""
         have, want = shards(source), shards(target)
         if have == want:
             return self.permute(source, target)
-        if (swaps := _swaps(have, want)) is not None:
+        if may_exchange and (swaps := _swaps(have, want)) is not None:
             return self.exchange(source, target, swaps)
         if all(wanted % held == 0 for held, wanted in zip(have, want)):
             finer = self.refined(source, target)
