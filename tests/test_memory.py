@@ -54,6 +54,34 @@ def test_a_donated_cache_is_updated_in_place_through_a_loop():
     assert memory(fill, stack(8), X).peak >= 17 * MATRIX
 
 
+@pytest.mark.parametrize("step", [lambda x: x @ x, lambda x: jnp.roll(x, 1, 0) + x, lambda x: x.T + 1])
+def test_a_result_cannot_overwrite_what_it_is_still_reading(step):
+    def looped(x):
+        return lax.fori_loop(0, 9, lambda _, x: step(x), x)
+
+    assert [memory(fn, X, donate_argnums=0).peak // MATRIX for fn in (step, looped)] == [2, 2]
+
+
+def test_elementwise_work_overwrites_a_carry_even_in_a_branch():
+    def looped(x):
+        return lax.fori_loop(0, 9, lambda i, x: lax.cond(i > 3, jnp.sin, jnp.cos, x), x)
+
+    assert memory(looped, X, donate_argnums=0).peak // MATRIX == 1
+
+
+def test_a_donated_cache_that_is_scanned_over_is_held_twice():
+    found = memory(lambda cache: lax.map(lambda layer: layer.at[0].set(1), cache), stack(8), donate_argnums=0)
+    assert found.aliased == 8 * MATRIX and found.peak >= 16 * MATRIX
+    assert found.parts["outputs"] == 8 * MATRIX
+
+
+def test_a_product_reads_masks_and_regrouped_transposes_from_memory():
+    assert memory(lambda x: jnp.tri(SIDE) @ x[0], X).temporaries >= 0.99 * MATRIX
+    assert memory(lambda x: x.T @ x[0], X).temporaries < MATRIX / 10
+    regrouped = memory(lambda x: x[0, 0] @ x.swapaxes(0, 1).reshape(SIDE, -1), stack(8))
+    assert regrouped.temporaries >= 7.9 * MATRIX
+
+
 def test_an_unwritten_output_lends_its_buffer():
     assert memory(lambda x: (x @ x).sum(0) @ x * x, X).temporaries < MATRIX / 10
 
@@ -107,6 +135,12 @@ def test_only_one_branch_is_live_at_a_time():
 def test_an_array_that_the_function_closes_over_takes_room():
     table = np.ones((SIDE, SIDE), np.float32)
     assert memory(lambda x: (x * table).sum(), X).parts["constants"] == MATRIX
+
+
+def test_a_narrow_fit_is_flagged():
+    plan = ss.predict(jnp.sin, X, mesh={"x": 1})
+    found = [ss.estimate(plan, ss.CHIPS["h200"].replace(memory=room * MATRIX)) for room in (1.9, 2.1, 3)]
+    assert [(each.fits, len(each.caveats)) for each in found] == [(False, 0), (True, 1), (True, 0)]
 
 
 def test_agrees_with_xla():

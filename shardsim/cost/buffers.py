@@ -18,7 +18,7 @@ from shardsim.rules.op import Family, Op
 
 
 class Copy(NamedTuple):
-    """A value in another layout than its own, from one tick to another."""
+    """A value in another layout or buffer than its own, from one tick to another."""
 
     start: int
     end: int

@@ -25,6 +25,8 @@ from shardsim.rules.op import Family
 from shardsim.shown import Shown
 
 _UNCOUNTED = (Family.BY_RULE, Family.FFT, Family.REPLICATED, Family.SORT)
+_SAFE_SHARE = 0.75
+_TIGHT = "under a quarter of the memory is left, and XLA may need that much more than the predicted peak"
 
 
 class Estimate(Shown):
@@ -116,8 +118,9 @@ class Estimate(Shown):
 
     @functools.cached_property
     def caveats(self) -> tuple[str, ...]:
-        """What the time leaves out or only guesses."""
-        found = [f"{step.source}: {step.doubt}" for step in self.plan.unknown]
+        """What the estimate leaves out or only guesses."""
+        found = [_TIGHT] * (self.fits and self.peak_memory > _SAFE_SHARE * self.chip.memory)
+        found += [f"{step.source}: {step.doubt}" for step in self.plan.unknown]
         for node in self.plan.program.nodes:
             op = node.op
             if any(region.nodes and region.nodes[0].scope.trips is None for region in node.regions):

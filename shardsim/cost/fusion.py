@@ -1,6 +1,6 @@
 """Which values reach memory, and which exist only inside a fused kernel. No mesh changes this."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -35,7 +35,7 @@ class Fusion:
     fused: frozenset[int]
     """Those whose result is never stored: each reader works it out, or reads through it."""
     staged: frozenset[int]
-    """Slices that a product or a loop reads. Some chips copy them out first, so they get room but no time."""
+    """Slices and transposes that a product or a loop reads. Some chips copy them: they get room but no time."""
 
     def inputs(self, node: Node) -> list[Value]:
         return [self.same[value] for value in node.inputs]
@@ -46,6 +46,27 @@ class Fusion:
         while value in self.producers and is_rename((node := self.program.nodes[self.producers[value]]).op):
             value = self.same[node.inputs[0]]
         return value
+
+    def can_overwrite(self, node: Node, old: Container[Value]) -> bool:
+        """Whether the kernel that ends in `node` reads each element of `old` only to replace it."""
+        if not (is_fusible(node.op) or node.op.family is Family.HANDOVER):
+            return False
+        waiting, seen = [(node, False)], set()
+        while waiting:
+            node, is_moved = waiting.pop()
+            is_moved = is_moved or not _keeps_places(node.op)
+            for value in self.inputs(node):
+                if is_moved and value in old and self.program.types[value].shape:
+                    return False
+                if (maker := self.producers.get(value, -1)) in self.fused and (maker, is_moved) not in seen:
+                    seen.add((maker, is_moved))
+                    waiting.append((self.program.nodes[maker], is_moved))
+        return True
+
+
+def _keeps_places(op: Op) -> bool:
+    is_copy = op.family is Family.HANDOVER or (is_rename(op) and op.family is not Family.TRANSPOSE)
+    return is_copy or op.family is Family.ELEMENTWISE
 
 
 def is_rename(op: Op) -> bool:
@@ -75,12 +96,12 @@ def fusion_of(program: Program) -> Fusion:
     readers = {
         same[value]: _FROM_MEMORY for node in program.nodes for r in node.regions for value in r.results
     }
-    fused, staged = set(), set()
+    fused, staged, packed = set(), set(), _packed_transposes(program, same)
     for index in reversed(kept):
         node = program.nodes[index]
         op = node.op
         reader = readers.get(node.outputs[0], _FROM_MEMORY) if node.outputs else _FROM_MEMORY
-        if is_cut(op) and reader == _FROM_MEMORY:
+        if (is_cut(op) or index in packed) and reader == _FROM_MEMORY:
             staged.add(index)
         elif is_rename(op) or is_cut(op):
             fused.add(index)
@@ -97,6 +118,22 @@ def fusion_of(program: Program) -> Fusion:
             if known != wanted:
                 readers[value] = min(known, wanted, _SEVERAL)
     return Fusion(program, same, producers, kept, frozenset(fused), frozenset(staged))
+
+
+def _packed_transposes(program: Program, same: Sequence[Value]) -> set[int]:
+    """A reader can stride through a transpose, unless it regroups the dimensions or sits in a loop."""
+    transposes = {
+        node.outputs[0]: index
+        for index, node in enumerate(program.nodes)
+        if node.op.family is Family.TRANSPOSE
+    }
+    return {
+        index
+        for node in program.nodes
+        for value in node.inputs
+        if (index := transposes.get(same[value])) is not None
+        and (node.op.family is Family.RESHAPE or node.scope is not program.nodes[index].scope)
+    }
 
 
 def _without_repeats(program: Program) -> tuple[list[Value], dict[Value, int], list[int]]:

@@ -4,23 +4,28 @@ Time runs in program order, with a loop's body once. Each node takes three ticks
 brought, it works, and its results are delivered.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
 
+from shardsim.cost.flops import is_heavy
 from shardsim.cost.fusion import Fusion, fusion_of, is_fusible, is_in_place
 from shardsim.program.graph import Node, Program, Scope, Value
 from shardsim.rules.op import Family
 
 BRING, WORK, DELIVER = range(TICKS := 3)
+Spans = dict[Scope, tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Lifetimes:
     last_read: list[int]
     """For each value, fused ones included."""
-    spans: dict[Scope, tuple[int, int]]
+    spans: Spans
     """The first and last tick of each scope."""
+    claims: dict[Value, int]
+    """For each output, the tick by which a donated argument must be dead to give it its buffer."""
     stored: np.ndarray
     """The values that reach memory, the arguments apart. The arrays below have an entry for each."""
     starts: np.ndarray
@@ -43,18 +48,60 @@ def lifetimes_of(program: Program) -> Lifetimes:
     starts = {value: TICKS * index + _first_tick(program.nodes[index]) for value, index in makers.items()}
     ends = {value: max(last_read[value], start) for value, start in starts.items()}
     hosts = _hosts(fusion, last_read)
+    for guest, index in _constants_in_memory(fusion).items():
+        makers[guest], starts[guest], ends[guest] = index, TICKS * index + BRING, TICKS * index + WORK
+    _part_clashing_carries(fusion, hosts, starts, last_read, spans)
+    for guest in reversed(starts):  # so that a long chain of updates is followed only once
+        while hosts.get(guest) in hosts:
+            hosts[guest] = hosts[hosts[guest]]
     for guest in starts:
-        host = guest
-        while host in hosts:
-            host = hosts[host]
-        if host != guest:
-            hosts[guest] = host
+        if (host := hosts.get(guest)) is not None:
             starts[host], ends[host] = min(starts[host], starts[guest]), max(ends[host], ends[guest])
             maker = program.nodes[makers[guest]]
             if maker.op.family is Family.DYNAMIC_UPDATE:  # a stack is best known by what is stacked in it
                 makers[host] = fusion.producers.get(fusion.behind_renames(maker.inputs[1]), makers[guest])
     columns = starts, starts.values(), ends.values(), (hosts.get(v, v) for v in starts), makers.values()
-    return Lifetimes(last_read, spans, *(np.fromiter(column, int) for column in columns))
+    arguments = set(program.body.parameters)
+    claims = {v: _claim(fusion, starts[v], arguments, last_read, spans) for v in program.body.results}
+    return Lifetimes(last_read, spans, claims, *(np.fromiter(column, int) for column in columns))
+
+
+def _constants_in_memory(fusion: Fusion) -> dict[Value, int]:
+    """A mask or a table that is worked out on the spot must still be written down for a product to read."""
+    program = fusion.program
+    return {
+        value: index
+        for index in fusion.nodes
+        if is_heavy(program.nodes[index].op)
+        for value in map(fusion.behind_renames, program.nodes[index].inputs)
+        if value in program.constants and program.constants[value].literal is None
+    }
+
+
+def _claim(fusion: Fusion, start: int, old: Container[Value], last_read: list[int], spans: Spans) -> int:
+    """The first tick at which a value that is begun at `start` cannot share a buffer with one of `old`."""
+    index = start // TICKS
+    node = fusion.program.nodes[index]
+    if is_in_place(node.op) and (updated := fusion.behind_renames(node.inputs[0])) in old:
+        return last_read[updated] + 1  # XLA moves the other readers ahead of the update
+    if node.op.name == "cond":  # its branches can work in place
+        return 1 + max(spans[region.nodes[0].scope][1] for region in node.regions if region.nodes)
+    return TICKS * index + (DELIVER if fusion.can_overwrite(node, old) else WORK)
+
+
+def _part_clashing_carries(
+    fusion: Fusion, hosts: dict[Value, Value], starts: dict[Value, int], last_read: list[int], spans: Spans
+) -> None:
+    """A carry's next value needs a second buffer if it is begun while the present one is still being read."""
+    bodies = [node.regions[1] for node in fusion.program.nodes if node.regions and node.op.name != "cond"]
+    carries = {new: old for body in bodies for new, old in zip(body.results, body.parameters)}
+    begun = dict(starts)
+    for guest in starts if carries else ():
+        if (host := hosts.get(guest)) in begun:
+            begun[host] = min(begun[host], begun[guest])
+    for new, old in carries.items():
+        if new in begun and _claim(fusion, begun[new], [old], last_read, spans) <= last_read[old]:
+            hosts.pop(new, None)
 
 
 def _first_tick(node: Node) -> int:
@@ -62,7 +109,7 @@ def _first_tick(node: Node) -> int:
     return DELIVER if is_fusible(node.op) or node.op.family is Family.HANDOVER else WORK
 
 
-def _spans(program: Program) -> dict[Scope, tuple[int, int]]:
+def _spans(program: Program) -> Spans:
     firsts: dict[Scope, int] = {}
     lasts: dict[Scope, int] = {}
     for index, node in enumerate(program.nodes):
@@ -72,13 +119,13 @@ def _spans(program: Program) -> dict[Scope, tuple[int, int]]:
     return {scope: (TICKS * first, TICKS * lasts[scope] + DELIVER) for scope, first in firsts.items()}
 
 
-def _held_until(spans: dict[Scope, tuple[int, int]], tick: int, read_in: Scope, made_in: Scope) -> int:
+def _held_until(spans: Spans, tick: int, read_in: Scope, made_in: Scope) -> int:
     while read_in is not made_in and read_in.parent is not None:
         tick, read_in = max(tick, spans[read_in][1]), read_in.parent
     return tick
 
 
-def _last_reads(fusion: Fusion, spans: dict[Scope, tuple[int, int]]) -> list[int]:
+def _last_reads(fusion: Fusion, spans: Spans) -> list[int]:
     program = fusion.program
     last_read = [0] * len(program.types)
     made_in = list(program.homes)

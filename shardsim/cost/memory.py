@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardsim.cost.buffers import copies_of
+from shardsim.cost.buffers import Copy, copies_of
 from shardsim.cost.lifetimes import TICKS, lifetimes_of
 from shardsim.cost.roles import computed_values
 from shardsim.cost.sizes import local_bytes, once_per_plan
@@ -52,7 +52,7 @@ class Memory(Shown):
         self._plan, program = plan, plan.program
         sizes, lifetimes = local_bytes(plan), lifetimes_of(program)
         results = list(program.body.results)
-        self._overwriting = _overwriting(plan)
+        self._overwriting = list(waits := _overwriting(plan))
         self.arguments = int(sizes[[argument.value for argument in _read_arguments(program)]].sum())
         self.outputs = int(sizes[results].sum()) + _POINTER_BYTES * len(results) * (len(results) > 1)
         self.aliased = int(sizes[self._overwriting].sum())
@@ -62,6 +62,7 @@ class Memory(Shown):
         is_guest = (lifetimes.hosts != lifetimes.stored) & (own == sizes[lifetimes.hosts])
         is_output = np.isin(lifetimes.stored, results)
         self._own, self._copies = np.where(is_guest | is_output, 0, own), copies_of(plan)
+        self._copies += filter(None, waits.values())
         spans = np.column_stack([lifetimes.starts, lifetimes.ends, self._own])
         copied = np.array([copy[:3] for copy in self._copies], float).reshape(-1, 3)
         spans = np.vstack([spans[self._own > 0], copied])
@@ -118,9 +119,9 @@ class Memory(Shown):
             found.append(made(tensor.local_bytes, "outputs", tensor, lifetimes.makers[row]))
         for copy in self._copies:
             if copy.start <= tick <= copy.end:
-                part = (
-                    "gathered weights" if copy.is_gathered and copy.value not in computed else "communication"
-                )
+                is_weight = copy.is_gathered and copy.value not in computed
+                is_output = copy.value in lifetimes.claims
+                part = "gathered weights" if is_weight else "outputs" if is_output else "communication"
                 found.append(made(copy.bytes, part, plan.tensor(copy.value, copy.layout), copy.node))
         return tuple(sorted(found, key=lambda buffer: -buffer.bytes))
 
@@ -183,18 +184,31 @@ def _lent(spans: np.ndarray, written: np.ndarray, sizes: np.ndarray, ticks: int)
     return lent
 
 
-def _overwriting(plan: Plan) -> list[Value]:
-    """The outputs that take over a donated argument's buffer, which needs blocks of the same size."""
-    program, sizes = plan.program, local_bytes(plan)
+def _overwriting(plan: Plan) -> dict[Value, Copy | None]:
+    """The outputs that take over a donated argument's buffer, which needs blocks of the same size.
+
+    One that is ready before any such argument is dead comes with the copy in which it waits.
+    """
+    program, sizes, lifetimes = plan.program, local_bytes(plan), lifetimes_of(plan.program)
     read = {argument.value for argument in _read_arguments(program)}
-    free: defaultdict[float, int] = defaultdict(int)
+    deaths: defaultdict[float, list[int]] = defaultdict(list)
     for argument, is_donated in zip(program.arguments, plan.donated):
-        free[sizes[argument.value]] += is_donated and argument.value in read
-    found = []
-    for value in program.body.results:
-        if free[sizes[value]]:
-            free[sizes[value]] -= 1
-            found.append(value)
+        if is_donated and argument.value in read:
+            deaths[sizes[argument.value]].append(lifetimes.last_read[argument.value])
+    heirs: defaultdict[float, list[Value]] = defaultdict(list)
+    for value in program.body.results if deaths else ():
+        heirs[sizes[value]].append(value)
+    found: dict[Value, Copy | None] = {}
+    for size, ticks in deaths.items():
+        # Where there are more outputs than arguments, jit serves the first.
+        for value, death in zip(
+            sorted(heirs[size][: len(ticks)], key=lifetimes.claims.__getitem__), sorted(ticks)
+        ):
+            start = lifetimes.claims[value]
+            waits = start <= death
+            found[value] = (
+                Copy(start, death, int(size), value, start // TICKS, plan.layout_of(value)) if waits else None
+            )
     return found
 
 
