@@ -295,8 +295,8 @@ def solve(draft, shape):
 
 # fmt: off
 OPS = [
-    add, scale, matmul, matmul, batched_dot, batched_dot, reduce, softmax, argmax, transpose, reshape, reshape,
-    constrain, constrain, cut, pad, roll, flip, concatenate, cumsum, sort, top_k, take, take_along,
+    add, scale, matmul, matmul, batched_dot, batched_dot, reduce, softmax, argmax, transpose, reshape,
+    reshape, constrain, constrain, cut, pad, roll, flip, concatenate, cumsum, sort, top_k, take, take_along,
     scatter_add, dynamic_slice, dynamic_update, pool, convolve, scan, branch,
     iterate, spectral, border, stencil, repeat, deposit, solve,
 ]

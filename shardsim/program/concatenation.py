@@ -23,9 +23,8 @@ def _concatenate(low: Lowering, equation: Any, operands: Operands) -> Operands:
     operands = [operand for operand in operands if low.type_of(operand).shape[dim]] or operands[:1]
     if len(operands) == 1:
         return operands
-    known = list(map(low.indices_in, operands))
-    if None not in known:
-        return [low.literal(np.concatenate(known).astype(result.dtype), result)]
+    if known := low.indices_in(*operands):
+        return [low.literal(np.array(known, result.dtype), result)]
     operands = [part for operand in operands for part in _parts_of(low, operand, dim)]
     cuts, sources = zip(*(_slice_behind(low, operand) for operand in operands))
     starts = [_start_along(dim, cut) for cut in cuts]

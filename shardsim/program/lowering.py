@@ -87,23 +87,21 @@ class Lowering(Builder):
         node = self.producers.get(operand) if isinstance(operand, int) and operand not in self.pins else None
         return node if node and node.op.name == name and node.origin.caller is self.origin.caller else None
 
-    def indices_in(self, operand: Operand) -> tuple[int, ...] | None:
-        """The values of a constant integer, or of a short vector of them."""
-        shape, dtype = self.type_of(operand)
-        if (
-            not isinstance(operand, Constant)
-            or shape > (_LONGEST_INDEX,)
-            or shape[1:]
-            or not jnp.issubdtype(dtype, np.integer)
-        ):
-            return None
-        if operand.op is None:
-            return (
-                tuple(np.ravel(operand.literal).tolist()) if isinstance(operand.literal, np.ndarray) else None
-            )
-        is_copy = operand.op.name in ("reshape", "broadcast_in_dim", "convert_element_type")
-        known = self.indices_in(operand.operands[0]) if is_copy else None
-        return known and tuple(np.resize(known, shape or 1).astype(dtype).tolist())
+    def indices_in(self, *operands: Operand) -> tuple[int, ...] | None:
+        """The values end to end, if all are constant integers or short vectors of them."""
+        found: list[int] = []
+        for operand in operands:
+            shape, dtype = self.type_of(operand)
+            is_short = len(shape) < 2 and math.prod(shape) <= _LONGEST_INDEX
+            if not (isinstance(operand, Constant) and is_short and jnp.issubdtype(dtype, np.integer)):
+                return None
+            known = operand.literal
+            if operand.op and operand.op.name in ("reshape", "broadcast_in_dim", "convert_element_type"):
+                known = self.indices_in(*operand.operands)
+            if not isinstance(known, np.ndarray | tuple):
+                return None
+            found += np.resize(known, shape or 1).astype(dtype).tolist()
+        return tuple(found)
 
     def reshape(self, operand: Operand, shape: Shape) -> Operand:
         """StableHLO merges consecutive reshapes."""

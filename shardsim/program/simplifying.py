@@ -39,11 +39,11 @@ def _slice(low: Lowering, equation: Any, operands: Operands) -> Operands:
 
 @lowers("dynamic_slice")
 def _dynamic_slice(low: Lowering, equation: Any, operands: Operands) -> Operands:
-    starts, shape = list(map(low.indices_in, operands[1:])), equation.outvars[0].aval.shape
-    if None in starts:
+    starts, shape = low.indices_in(*operands[1:]), equation.outvars[0].aval.shape
+    if starts is None:
         return plain(low, equation, operands)
     last = np.subtract(equation.invars[0].aval.shape, shape)
-    return [_sliced(low, operands[0], np.clip(np.ravel(starts), 0, last).tolist(), shape)]
+    return [_sliced(low, operands[0], np.clip(starts, 0, last).tolist(), shape)]
 
 
 @lowers("dynamic_update_slice")

@@ -15,7 +15,7 @@ from shardsim.errors import ShardingError, ShardsimError
 from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.private import make_shard_maps_forget
-from shardsim.program import calls, concatenation, control  # noqa: F401  (they register their lowerings)
+from shardsim.program import calls, concatenation, control, simplifying  # noqa: F401  (they register their lowerings)
 from shardsim.program.arguments import abstract, filled, is_array, is_number, named_arrays, path_name
 from shardsim.program.flax_specs import keeping_its_rules
 from shardsim.program.graph import Argument, Program, Traced

@@ -19,7 +19,7 @@ def require_memory(per_device: int, devices: int) -> None:
     most = installed if cap == resource.RLIM_INFINITY else min(installed, cap)
     if per_device * devices > most:
         raise DeviceError(
-            f"Running this takes {format_bytes(per_device)} on each of {devices:,} CPU devices, and this process "
-            f"can have {format_bytes(most)} in all. Use smaller arrays or fewer devices; "
+            f"Running this takes {format_bytes(per_device)} on each of {devices:,} CPU devices, and this "
+            f"process can have {format_bytes(most)} in all. Use smaller arrays or fewer devices; "
             "check(plan, compare_values=False) runs nothing."
         )
