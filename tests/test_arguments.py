@@ -1,5 +1,6 @@
 """Arguments as users pass them: static numbers, jitted functions, and Flax's boxes and variables."""
 
+import enum
 import functools
 
 import equinox as eqx
@@ -41,7 +42,9 @@ def test_keywords_bound_to_a_jitted_function_leave_its_shardings_and_donation():
 
 
 def test_numbers_are_static_where_the_function_needs_their_values():
-    plan = ss.predict(repeated, array(8), 2, 0.5, mesh=MESH, in_specs=P("data"))
+    plan = ss.predict(
+        repeated, array(8), enum.IntEnum("Times", "ONCE TWICE").TWICE, 0.5, mesh=MESH, in_specs=P("data")
+    )
     assert len(plan.collectives) == 2 and ss.check(plan).ok
     dropout = ss.predict(lambda layer, x: layer(x), eqx.nn.Dropout(0.5, inference=True), array(8), mesh=MESH)
     assert not dropout.steps

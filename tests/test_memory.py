@@ -143,6 +143,20 @@ def test_a_narrow_fit_is_flagged():
     assert [(each.fits, len(each.caveats)) for each in found] == [(False, 0), (True, 1), (True, 0)]
 
 
+def test_xla_holds_a_scanned_cache_and_a_stencil_twice_too():
+    def cached(cache):
+        return lax.map(lambda layer: layer @ layer, cache)
+
+    def smoothed(x):
+        return lax.fori_loop(0, 9, lambda _, x: jnp.roll(x, 1, 0) + x, x)
+
+    for fn, given in ((cached, stack(32)), (smoothed, X)):
+        xla = jax.jit(fn, donate_argnums=0).lower(given).compile().memory_analysis()
+        assert memory(fn, given, donate_argnums=0).temporaries == pytest.approx(
+            xla.temp_size_in_bytes, rel=0.1
+        )
+
+
 def test_agrees_with_xla():
     def step(params, x, unused):
         value, grads = jax.value_and_grad(lambda ws: (jnp.tanh(x @ ws[0]) @ ws[1]).var())(params)

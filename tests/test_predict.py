@@ -4,7 +4,6 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import corpus
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -268,11 +267,13 @@ def test_equinox_modules_keep_their_static_leaves():
 
 
 def test_rough_costs_are_flagged():
-    _, fn, args, mesh, in_specs = corpus.CASES["linen_unet"]()
-    assert {step.op for step in ss.predict(fn, *args, mesh=mesh, in_specs=in_specs).unknown} == {
-        "select_and_scatter_add"
-    }
-    assert ss.predict(fn, *args, mesh=mesh, in_specs=(P(), P("data"))).unknown == ()
+    def folded(x):
+        return lax.reduce(x, 0.0, lambda a, b: a + b * 2, [0])
+
+    plans = [
+        ss.predict(folded, array(8, 8), mesh=MESH, in_specs=spec) for spec in (P("data"), P(None, "data"))
+    ]
+    assert [[step.op for step in plan.unknown] for plan in plans] == [["reduce"], []]
 
 
 def doubled(depth):

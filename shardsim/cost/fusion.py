@@ -35,7 +35,7 @@ class Fusion:
     fused: frozenset[int]
     """Those whose result is never stored: each reader works it out, or reads through it."""
     staged: frozenset[int]
-    """Slices and transposes that a product or a loop reads. Some chips copy them: they get room but no time."""
+    """Slices and transposes that a product or a loop reads. Some chips copy them: room, but no time."""
 
     def inputs(self, node: Node) -> list[Value]:
         return [self.same[value] for value in node.inputs]

@@ -85,7 +85,7 @@ def load(model: ModelLike) -> Transformer:
 
 
 def _from_config(content: Mapping[str, Any], name: str) -> Transformer:
-    nested = next((content[key] for key in _NESTS if isinstance(content.get(key), Mapping)), {})
+    nested: Any = next((content[key] for key in _NESTS if isinstance(content.get(key), Mapping)), {})
     levels = content, nested
     config = {key: value for level in levels for key, value in level.items() if value is not None}
     if "model_type" not in config:

@@ -20,7 +20,8 @@ class Static(jax.ShapeDtypeStruct):
     value: Any
 
     def __init__(self, value: Any) -> None:
-        super().__init__((), jax.dtypes.canonicalize_dtype(getattr(value, "dtype", type(value))))
+        kind = next((kind for kind in (bool, int, float, complex) if isinstance(value, kind)), type(value))
+        super().__init__((), jax.dtypes.canonicalize_dtype(kind))
         object.__setattr__(self, "value", value)
 
 

@@ -55,7 +55,7 @@ def keeping_its_rules(fn: Callable[..., Any]) -> Callable[..., Any]:
         return fn
     bound = _UnderRules(fn)
     bound.rules = rules
-    return bound
+    return functools.update_wrapper(bound, fn, updated=())
 
 
 def _is_annotated(node: Any) -> bool:

@@ -57,5 +57,6 @@ def _behind_partials(fn: Callable[..., Any]) -> tuple[Callable[..., Any], int]:
     """The function, and how many of its first arguments are bound."""
     bound = 0
     while isinstance(fn, functools.partial):
-        fn, bound = fn.func, bound + len(fn.args)
+        bound += len(fn.args)
+        fn = fn.func
     return fn, bound

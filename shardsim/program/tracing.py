@@ -16,7 +16,7 @@ from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.private import make_shard_maps_forget
 from shardsim.program import calls, concatenation, control, simplifying  # noqa: F401  (they register their lowerings)
-from shardsim.program.arguments import abstract, filled, is_array, is_number, named_arrays, path_name
+from shardsim.program.arguments import abstract, filled, is_number, named_arrays
 from shardsim.program.flax_specs import keeping_its_rules
 from shardsim.program.graph import Argument, Program, Traced
 from shardsim.program.jitted import edges_of, static_arguments
@@ -24,8 +24,6 @@ from shardsim.program.lowering import Lowering, pin_of_sharding, type_of
 from shardsim.program.size import require_small_enough
 from shardsim.program.source import Origin, Source, unwrapped
 from shardsim.program.updates import call_with_updates
-
-__all__ = ["for_mesh", "is_array", "on_own_devices", "path_name", "trace"]
 
 _ONE_AT_A_TIME = threading.RLock()
 """While a function is traced, its `shard_map`s hold the mesh, and would refuse another thread's."""
