@@ -63,3 +63,16 @@ def make_shard_maps_forget(mesh: jax.sharding.AbstractMesh) -> None:
 def static_argnums_of(jitted: Any) -> Sequence[int]:
     """Those of a `jax.jit`, which has worked them out if it was given names. Other functions have none."""
     return jitted._jit_info.static_argnums if hasattr(jitted, "_jit_info") else ()
+
+
+def definition_on_cpu(primitive: Any) -> tuple[Callable[..., Any], bool] | None:
+    """The JAX function that the CPU runs for a primitive, and whether an accelerator has another way."""
+    special = {
+        name: rules[primitive]
+        for name, rules in mlir._platform_specific_lowerings.items()
+        if primitive in rules
+    }
+    rule = getattr(special.pop("cpu", None) or mlir._lowerings.get(primitive), "rule", None)
+    if getattr(rule, "__code__", None) is not mlir.lower_fun(abs).__code__:
+        return None
+    return inspect.getclosurevars(rule).nonlocals["fun"], bool(special)  # type: ignore[arg-type]

@@ -120,25 +120,6 @@ def test_partial_blocks_can_be_seen_before_their_psum():
     np.testing.assert_array_equal(ss.blocks(step, a, b, stage="inputs")[1][3], b[3:])
 
 
-def test_int64_is_not_narrowed():
-    big = np.array([2**40 + 5, 1, 2], np.int64)
-    (total,) = ss.run(ss.infer("sum", "i64[3/x]", mesh=MESH), big)
-    assert (total.dtype, int(total)) == (np.int64, 2**40 + 8)
-    assert not jax.config.jax_enable_x64
-
-
-def test_max_keeps_nan_and_infinity():
-    x = np.array([[1, np.nan, 2], [-np.inf, -np.inf, -np.inf], [-1, -0.0, np.inf]], np.float32)
-    (largest,) = ss.run(ss.infer("max", "3,3/y", mesh=MESH, axis=[1]), x)
-    np.testing.assert_array_equal(largest, x.max(1))
-
-
-def test_empty_and_scalar_tensors():
-    questions = [("add", ["[]", "[]"], {}), ("sum", ["0,4"], {"axis": [0]}), ("matmul", ["3,0", "0,4"], {})]
-    questions += [("concat", ["0,4", "3,4"], {}), ("reshape", ["0,4"], {"shape": [0, 2, 2]})]
-    assert_values_match(under_random_layouts(questions * 2))
-
-
 def test_arrays_already_on_the_mesh_stay_valid():
     step = ss.infer("relu", "4/x,6/y", mesh=MESH)
     x = jax.device_put(

@@ -1,5 +1,6 @@
 """Turns a jaxpr's equations into nodes, spelling out what JAX's own lowering spells out."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardsim.layout.axes import Shape
 from shardsim.layout.tensor import read_layout
-from shardsim.private import Literal, definition_of
+from shardsim.private import Literal, definition_on_cpu
 from shardsim.program.builder import Builder, Operand
 from shardsim.program.expansions import expansion_of
 from shardsim.program.graph import Constant, Node, Pin
@@ -85,7 +86,8 @@ class Lowering(Builder):
     def made_by(self, name: str, operand: Operand) -> Node | None:
         """The op of this name behind `operand`, unless a call or a typed layout hides it from StableHLO."""
         node = self.producers.get(operand) if isinstance(operand, int) and operand not in self.pins else None
-        return node if node and node.op.name == name and node.origin.caller is self.origin.caller else None
+        is_seen = node and node.op.name == name and _function_of(node.origin) is _function_of(self.origin)
+        return node if is_seen else None
 
     def indices_in(self, *operands: Operand) -> tuple[int, ...] | None:
         """The values end to end, if all are constant integers or short vectors of them."""
@@ -130,6 +132,18 @@ class Lowering(Builder):
                 self.pins.setdefault(result, pin)
 
 
+def _function_of(origin: Origin) -> Origin | None:
+    """The call that an op is lowered inside. A function with a custom derivative is inlined at once."""
+    caller = origin.caller
+    while (
+        caller
+        and caller.equation
+        and caller.equation.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+    ):
+        caller = caller.caller
+    return caller
+
+
 def type_of(atom: Any) -> Type:
     aval = atom.aval
     return Type(aval.shape, aval.dtype) if hasattr(aval, "dtype") else Type((), _TOKEN)
@@ -164,18 +178,31 @@ def plain(low: Lowering, equation: Any, operands: Operands, **extra: Any) -> Ope
     name = equation.primitive.name
     if expansion := expansion_of(name, equation.params):
         return low.expand(expansion, operands, **equation.params)
-    if not has_rule(name) and (definition := definition_of(equation.primitive)):
-        # Libraries compare their parameters with these types, so they are traced exactly as they were.
-        with equation.ctx.manager:
-            body = jax.make_jaxpr(lambda *arrays: definition(*arrays, **equation.params))
-            jaxpr = body(*(atom.aval for atom in equation.invars))
-        return low.inline(jaxpr, operands, is_ours=True)
+    if not has_rule(name) and (found := definition_on_cpu(equation.primitive)):
+        return _as_defined(low, equation, operands, *found)
     params = equation.params | extra if extra else equation.params
     op = low.op(name, operands, [type_of(var) for var in equation.outvars], params, equation.primitive)
     if not equation.effects or op.family.name == "COLLECTIVE":
         return low.apply(op, operands)
     low.effects.append(node := low.add_node(op, operands))
     return node.outputs
+
+
+def _as_defined(
+    low: Lowering, equation: Any, operands: Operands, definition: Callable[..., Any], differs_elsewhere: bool
+) -> Operands:
+    # Libraries compare their parameters with these types, so they are traced exactly as they were.
+    with equation.ctx.manager:
+        body = jax.make_jaxpr(lambda *arrays: definition(*arrays, **equation.params))
+        jaxpr = body(*(atom.aval for atom in equation.invars))
+    first, results = len(low.region.nodes), low.inline(jaxpr, operands, is_ours=True)
+    if differs_elsewhere and len(low.region.nodes) > first:
+        last = low.region.nodes[-1]
+        doubt = (
+            f"{equation.primitive.name} is costed as the CPU spells it out; an accelerator may have a kernel"
+        )
+        last.op = dataclasses.replace(last.op, doubt=doubt)
+    return results
 
 
 @lowers(*ELEMENTWISE)

@@ -68,11 +68,12 @@ def fft(op: Op) -> Rule:
 
 @kernel_for("fft")
 def _fft_block(block: Block, operand: Any) -> Any:
-    """The CPU's FFT can fail on a batch dimension of size 1, so those are left out."""
-    ones = [
-        dim for dim in range(operand.ndim - len(block.op.params["fft_lengths"])) if operand.shape[dim] == 1
-    ]
-    return lax.expand_dims(block.op.bind(lax.squeeze(operand, ones)), ones)
+    """JAX 0.10 may store an FFT's arrays in an order that the CPU then rejects. A flat array has only one."""
+
+    def in_row_order(x: Any) -> Any:
+        return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+    return in_row_order(block.op.bind(in_row_order(operand)))
 
 
 @rule_for("random_bits", "random_split", family=Family.BROADCAST)

@@ -68,7 +68,7 @@ class Runner:
         for argument, leaf, planned in zip(self.plan.program.arguments, leaves, self.planned):
             if isinstance(planned, Static) and is_number(leaf) and leaf != planned.value:
                 raise ShardsimError(
-                    f"{argument.path} is static, and was planned as {planned.value}. Predict again for {leaf}."
+                    f"{argument.path} was planned as a static {planned.value}. Predict again for {leaf}."
                 )
         with jax.enable_x64(self.x64):
             return [

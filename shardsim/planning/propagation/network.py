@@ -69,7 +69,7 @@ def network_of(program: Program) -> Network:
         is_shared = op.family is not Family.HANDOVER and not shared.isdisjoint(inputs)
         operands = [slots[value] for value in inputs if ranks[value]]
         results = [slots[value] for value in node.outputs if ranks[value]]
-        if op.rule is None or not operands or not results:
+        if op.rule is None or not operands or len(operands) + len(results) < 2:
             continue
         if (asked := schedules.get(key := (op, len(operands), is_shared))) is None:
             asked = schedules[key] = _schedule(op.rule, op.family, len(operands), is_shared, questions)
