@@ -101,6 +101,18 @@ def test_bad_input_exits_with_two_and_no_traceback(cli, words, message):
     assert "Traceback" not in err
 
 
+def test_explain_shows_a_check_that_fails(cli, monkeypatch):
+    def failing(plan):
+        report = check(plan, compare_values=False)
+        report.values_match = False
+        return report
+
+    check, words = ss.check, ("explain", EXAMPLE, "--mesh", "data=1,model=1", "--check")
+    monkeypatch.setattr(ss, "check", failing)
+    (status, text, _), (_, saved, _) = cli(*words), cli(*words, "--json")
+    assert (status, "values DIFFER" in text, json.loads(saved)["check"]["ok"]) == (1, True, False)
+
+
 def test_explain_takes_a_model(cli):
     status, out, _ = cli(
         "explain", "gpt2", "--mesh", "2x4", "--batch", 8, "--sequence", 16, "--decode", "--json"

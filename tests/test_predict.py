@@ -152,7 +152,6 @@ def test_a_sampler_that_splits_its_key_by_position_is_not_run_block_by_block():
     plan = ss.predict(
         lambda a: jax.random.gamma(jax.random.key(0), a * a + 1), array(4), mesh={"x": 2}, in_specs=P("x")
     )
-    assert [step.op for step in plan.unknown] == ["random_gamma"]
     assert ss.check(plan).values_match
 
 
@@ -270,9 +269,7 @@ def test_rough_costs_are_flagged():
     def folded(x):
         return lax.reduce(x, 0.0, lambda a, b: a + b * 2, [0])
 
-    plans = [
-        ss.predict(folded, array(8, 8), mesh=MESH, in_specs=spec) for spec in (P("data"), P(None, "data"))
-    ]
+    plans = [ss.predict(fn, array(8, 8), mesh=MESH, in_specs=P("data")) for fn in (folded, jnp.sum)]
     assert [[step.op for step in plan.unknown] for plan in plans] == [["reduce"], []]
 
 

@@ -42,13 +42,15 @@ def run(args: argparse.Namespace) -> int:
     estimate = ss.estimate(plan, chip) if chip else None
     if args.json:
         extras = {"check": report, "estimate": estimate}
-        print_json(plan.to_dict() | {name: extra.to_dict() for name, extra in extras.items() if extra})
+        print_json(
+            plan.to_dict() | {name: extra.to_dict() for name, extra in extras.items() if extra is not None}
+        )
     else:
         parts = [
             plan_summary(plan, max(args.lines, 0)),
             findings_list(plan.findings) if plan.findings else None,
             estimate and estimate_summary(estimate),
-            report and plan_check(report),
+            None if report is None else plan_check(report),
         ]
         console().print(*[row for part in parts if part for row in ("", part)][1:])
     write_page(args.html, [report, plan], chip=chip)
