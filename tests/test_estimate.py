@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -150,3 +152,15 @@ def test_says_what_it_cannot_time():
 def test_needs_a_plan():
     with pytest.raises(ss.ShardsimError, match="Call predict first"):
         ss.estimate(jnp.matmul, "tpu-v5p")
+
+
+def test_a_long_sum_takes_no_more_room_to_estimate_than_its_length():
+    def room(terms):
+        plan = ss.predict(sum, [jax.ShapeDtypeStruct((8,), jnp.float32)] * terms, mesh={"x": 1})
+        tracemalloc.start()
+        ss.estimate(plan, "h200")
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak
+
+    assert room(500) < 20 * room(50)

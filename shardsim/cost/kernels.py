@@ -66,13 +66,23 @@ def _groups(program: Program) -> tuple[list[_Group], Counter[Value]]:
     touched: dict[Value, _Group] = {}
     groups: list[_Group] = []
     readers: Counter[Value] = Counter()
+    uses = Counter(fusion.same[value] for index in fusion.nodes for value in program.nodes[index].inputs)
     for index in fusion.nodes:
         node = program.nodes[index]
-        sources = [behind.get(value, {value}) for value in fusion.inputs(node)]
+        inputs = fusion.inputs(node)
+        sources = [behind.get(value, {value}) for value in inputs]
+        is_inside = index in fusion.fused or index in fusion.staged
+        if is_inside and not is_cut(node.op):
+            # An operand that nothing else reads gives up its set, or a long sum would copy it each time.
+            spare = (source for value, source in zip(inputs, sources) if uses[value] == 1)
+            taken: set[Value] = max(spare, key=len, default=set())
+            taken.update(*(source for source in sources if source is not taken))
+            behind[node.outputs[0]] = taken
+            continue
         reads = set().union(*sources)
-        if index in fusion.fused or index in fusion.staged:
-            behind[node.outputs[0]] = {node.outputs[0]} if is_cut(node.op) and sources[0] else reads
-            readers.update(reads if is_cut(node.op) else ())
+        if is_inside:
+            behind[node.outputs[0]] = {node.outputs[0]} if sources[0] else reads
+            readers.update(reads)
         elif is_fusible(node.op) or node.op.family in _JOINING:
             size = max(prod(shape) for shape in node.op.shapes)
             large = sorted(value for value in (*reads, *node.outputs) if prod(types[value].shape) == size)
@@ -80,7 +90,8 @@ def _groups(program: Program) -> tuple[list[_Group], Counter[Value]]:
             if group is None or program.nodes[group.node].scope is not node.scope:
                 groups.append(group := _Group(index))
             readers.update(reads - group.reads)
-            group.node, group.reads = index, group.reads | reads
+            group.node = index
+            group.reads |= reads
             group.writes += node.outputs
             touched.update(dict.fromkeys(large, group))
         else:
