@@ -30,7 +30,8 @@ def interruptible() -> Iterator[None]:
 
 def _load_jax() -> None:
     """An exception while its extensions load can crash them. With nothing to clean up yet, just die."""
-    if "jax" not in sys.modules and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and "jax" not in sys.modules and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         import jax  # noqa: F401
 

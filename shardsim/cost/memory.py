@@ -200,15 +200,12 @@ def _overwriting(plan: Plan) -> dict[Value, Copy | None]:
         heirs[sizes[value]].append(value)
     found: dict[Value, Copy | None] = {}
     for size, ticks in deaths.items():
-        # Where there are more outputs than arguments, jit serves the first.
-        for value, death in zip(
-            sorted(heirs[size][: len(ticks)], key=lifetimes.claims.__getitem__), sorted(ticks)
-        ):
+        served = heirs[size][: len(ticks)]  # as in jit, the first come first
+        for value, death in zip(sorted(served, key=lifetimes.claims.__getitem__), sorted(ticks)):
             start = lifetimes.claims[value]
-            waits = start <= death
-            found[value] = (
-                Copy(start, death, int(size), value, start // TICKS, plan.layout_of(value)) if waits else None
-            )
+            found[value] = None
+            if start <= death:
+                found[value] = Copy(start, death, int(size), value, start // TICKS, plan.layout_of(value))
     return found
 
 
