@@ -96,12 +96,17 @@ def assert_layout(subject: Any, expected: Any) -> None:
     if not leaves:
         raise ShardsimError("There is nothing to compare. Pass a step, a plan, arrays or tensors.")
     faults = [
-        f"{path_name(path) or 'result'} is {fault}"
+        f"{_result_name(path)} is {fault}"
         for (path, leaf), layout in zip(leaves, wanted)
         if (fault := _layout_fault(leaf, layout))
     ]
     if faults:
         raise _failure(f"{len(faults)} of {len(leaves)} layouts are not as expected.", faults)
+
+
+def _result_name(path: Sequence[Any]) -> str:
+    name = path_name(path)
+    return f"result {name}".strip() if name.isdigit() or not name else name
 
 
 def _layout_fault(leaf: Any, layout: Any) -> str | None:

@@ -5,18 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import jax
-
-from shardsim.errors import CompileError, DeviceError
+from shardsim.errors import CompileError, DeviceError, ShardsimError
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.infer import OpStep
 from shardsim.planning.plan import Plan
 from shardsim.rules.named.registry import needs_x64
 from shardsim.runtime.devices import Placement, devices_for
 from shardsim.runtime.run import plan_of
-from shardsim.verify import plans, steps, three_runs, values
+from shardsim.verify import aborts, memory, plans, steps, three_runs
 from shardsim.verify.inputs import candidate_inputs, random_inputs
 from shardsim.verify.report import Report
+from shardsim.verify.settings import comparing
 
 _CASES_PER_COMPILE = 48
 _BYTES_PER_COMPILE = 256 * 2**20
@@ -27,17 +26,19 @@ def check(step_or_plan: OpStep | Plan, *arrays: Any, seed: int = 0, compare_valu
 
     Values are computed from `arrays`, or else from inputs generated from `seed`.
     """
+    if isinstance(step_or_plan, list | tuple):
+        raise ShardsimError("check takes one step or plan. For several, use check_all.")
     plan = plan_of(step_or_plan)
     report = Report(step_or_plan, plan.policy)
     placement, can_run = _placement(plan, [report])
     can_run = can_run and compare_values and _fits(report, plan)
-    with jax.enable_x64(plan.program.x64):
+    with comparing(plan.program.x64):
         if isinstance(step_or_plan, OpStep):
             if can_run:
                 steps.compare_values([report], [arrays or random_inputs(step_or_plan, seed)], placement)
             steps.compare_with_xla([report], placement)
         else:
-            _require_compilable(plan)
+            aborts.require_safe(plan)
             xla = plans.XlaProgram(plan, placement)
             compiled = plans.compare_with_xla(report, xla, placement)
             if can_run:
@@ -52,39 +53,57 @@ def check_all(
 ) -> list[Report]:
     """One report for each case, in order. Steps on the same mesh share compiles.
 
-    `on_progress` is told how many more cases are done.
+    A case that XLA cannot compile gets a note, and costs no other its report. `on_progress` is told how many
+    more cases are done.
     """
+    if isinstance(cases, OpStep | Plan):
+        raise ShardsimError("check_all takes a list of steps or plans. For one, use check.")
     reports: list[Report] = []
     alike: defaultdict[tuple[Mesh, bool], list[Report]] = defaultdict(list)
     for case in cases:
         if isinstance(case, OpStep):
             reports.append(Report(case, case.policy))
             alike[case.mesh, needs_x64([tensor.dtype for tensor in case.given])].append(reports[-1])
-        else:
+            continue
+        try:
             reports.append(check(case, seed=seed))
-            on_progress(1)
+        except CompileError as error:
+            reports.append(Report(case, case.policy, "no devices", notes=[str(error)]))
+        on_progress(1)
     for (_, x64), waiting in alike.items():
         for batch in _batches(waiting):
-            subjects: list[Any] = [report.subject for report in batch]
-            placement, can_run = _placement(subjects[0].plan, batch)
-            runnable = [(r, step) for r, step in zip(batch, subjects) if can_run and _fits(r, step.plan)]
-            with jax.enable_x64(x64):
-                if runnable:
-                    steps.compare_values(
-                        [r for r, _ in runnable],
-                        [random_inputs(step, seed) for _, step in runnable],
-                        placement,
-                    )
-                steps.compare_with_xla(batch, placement)
+            with comparing(x64):
+                _check_together(batch, seed)
             on_progress(len(batch))
     return reports
+
+
+def _check_together(batch: Sequence[Report], seed: int) -> None:
+    def compare_values(reports: Sequence[Report]) -> None:
+        steps.compare_values(reports, [random_inputs(report.step, seed) for report in reports], placement)
+
+    placement, can_run = _placement(batch[0].step.plan, batch)
+    _sparing_the_rest(compare_values, [each for each in batch if can_run and _fits(each, each.step.plan)])
+    _sparing_the_rest(lambda reports: steps.compare_with_xla(reports, placement), batch)
+
+
+def _sparing_the_rest(compare: Callable[[Sequence[Report]], None], reports: Sequence[Report]) -> None:
+    """Halving finds the cases that do not compile."""
+    try:
+        if reports:
+            compare(reports)
+    except CompileError as error:
+        if not (half := len(reports) // 2):
+            return reports[0].note(str(error))
+        _sparing_the_rest(compare, reports[:half])
+        _sparing_the_rest(compare, reports[half:])
 
 
 def _batches(reports: Sequence[Report]) -> Iterable[list[Report]]:
     """Of a bounded number of cases and bytes, so that memory stays flat."""
 
     def share(report: Report) -> float:
-        step: Any = report.subject
+        step = report.step
         held = sum(tensor.local_bytes for tensor in (*step.given, *step.results)) * step.mesh.size
         return max(1 / _CASES_PER_COMPILE, held / _BYTES_PER_COMPILE)
 
@@ -97,6 +116,7 @@ def _batches(reports: Sequence[Report]) -> Iterable[list[Report]]:
 
 def _placement(plan: Plan, reports: Sequence[Report]) -> tuple[Placement, bool]:
     """The devices, and whether they can run the plan as well as compile it."""
+    aborts.require_safe_names(plan.mesh)
     try:
         placement, can_run = devices_for(plan.mesh), True
     except DeviceError as refusal:
@@ -108,14 +128,7 @@ def _placement(plan: Plan, reports: Sequence[Report]) -> tuple[Placement, bool]:
     return placement, can_run
 
 
-def _require_compilable(plan: Plan) -> None:
-    if (source := steps.line_that_aborts_xla(plan)) is not None:
-        raise CompileError(
-            f"{steps.ABORTS} It is at {source}; a sharding constraint just before it avoids that."
-        )
-
-
 def _fits(report: Report, plan: Plan) -> bool:
-    if reason := values.too_large_to_run(plan):
+    if reason := memory.too_large_to_run(plan):
         report.note(reason)
     return reason is None

@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardsim.errors import CompileError
 from shardsim.layout.axes import Layout, effective, replicated
+from shardsim.layout.dtypes import DType
 from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
 from shardsim.private import IndivisibleError, nothing_cached
+from shardsim.runtime.arrays import put
 from shardsim.runtime.devices import on_mesh
+from shardsim.runtime.hosts import on_host
 from shardsim.verify.hlo import HloError, Module, parse_module
 from shardsim.verify.hlo_devices import read_sharding
 
@@ -37,6 +41,18 @@ class Compiled(NamedTuple):
 
     def module(self) -> Module:
         return parse_module(self.executable.as_text())
+
+    def run(self, inputs: Sequence[Any]) -> list[jax.Array]:
+        # JAX 0.10 refuses its own arrays of 4-bit types here, for how it thinks they are packed.
+        placed = [
+            on_host(x) if _is_packed(x.dtype) else put(x, sharding)
+            for x, sharding in zip(inputs, self.executable.input_shardings[0])
+        ]
+        return jax.block_until_ready(self.executable(*placed))
+
+
+def _is_packed(dtype: DType) -> bool:
+    return jnp.issubdtype(dtype, jnp.number) and jax.dtypes.itemsize_bits(dtype) < 8
 
 
 def compile_on(

@@ -55,7 +55,7 @@ def _reduction(reduce: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _softmax(x: Array, axis: int) -> Array:
-    weights = np.exp(x - x.max(axis, keepdims=True, initial=np.min(x, initial=0)))
+    weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return weights / weights.sum(axis, keepdims=True)
 
 

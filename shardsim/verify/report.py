@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from shardsim.planning.infer import OpStep
 from shardsim.planning.plan import FORMAT_VERSION, Plan
 from shardsim.planning.resharding.hops import ALL_REDUCE, REDUCE_SCATTER
 from shardsim.planning.step import Collective, Step, Tensors, format_bytes
@@ -82,6 +83,15 @@ class Report(Shown):
         """The values match and, under the `xla` policy, the layouts too. Something must have been tried."""
         verdicts = [self.values_match, self.layouts_match if self.policy == "xla" else None]
         return True in verdicts and False not in verdicts
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def step(self) -> OpStep:
+        """The subject, where it is known to be a single op."""
+        assert isinstance(self.subject, OpStep)
+        return self.subject
 
     def compare_traffic(self, on_cpu: bool) -> None:
         """Compares the totals, and names each kind and axis on which the two sides part."""

@@ -7,45 +7,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from shardsim.errors import CompileError
 from shardsim.layout.axes import effective
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.infer import OpStep
-from shardsim.planning.plan import Plan
-from shardsim.planning.resharding.hops import Permute
 from shardsim.planning.step import Collective
-from shardsim.program.source import Source
-from shardsim.rules.op import Family
-from shardsim.rules.registry import JAX_VERSION
 from shardsim.runtime.devices import Placement
 from shardsim.runtime.hosts import on_host
 from shardsim.runtime.run import Runner
 from shardsim.verify import reference, values
+from shardsim.verify.aborts import require_safe
 from shardsim.verify.compiler import compile_on, tensor_like
 from shardsim.verify.hlo import Module
 from shardsim.verify.hlo_traffic import TrafficReader
 from shardsim.verify.padding import told_to_xla
 from shardsim.verify.report import Difference, Report, Side
 
-ABORTS = (
-    "This JAX aborts the whole process on a reshard that recuts axes of coprime sizes, so XLA was not asked."
-)
-
-
-def line_that_aborts_xla(plan: Plan) -> Source | None:
-    """Products are spared, since XLA partitions them on plain arrays of devices."""
-    for transfer in plan.traffic.transfers if JAX_VERSION >= (0, 11) else ():
-        hop, node = transfer.message.hop, plan.program.nodes[transfer.node]
-        if (
-            isinstance(hop, Permute)
-            and hop.is_reordering
-            and node.op.family not in (Family.DOT, Family.CONVOLUTION)
-        ):
-            return node.origin.source
-    return None
-
 
 def compare_values(reports: Sequence[Report], inputs: Sequence[Sequence[Any]], placement: Placement) -> None:
-    steps: list[Any] = [report.subject for report in reports]
+    steps = [report.step for report in reports]
     runners = [Runner(step.plan, placement) for step in steps]
     placed = [array for runner, arrays in zip(runners, inputs) for array in runner.place(arrays)]
     every = side_by_side([runner.on_blocks for runner in runners], [len(runner.feeds) for runner in runners])
@@ -54,9 +34,7 @@ def compare_values(reports: Sequence[Report], inputs: Sequence[Sequence[Any]], p
     function = jax.shard_map(
         every, mesh=placement.mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False
     )
-    results = iter(
-        jax.block_until_ready(compile_on(placement.mesh, function, placed, in_specs).executable(*placed))
-    )
+    results = iter(compile_on(placement.mesh, function, placed, in_specs).run(placed))
     for report, step, arrays in zip(reports, steps, inputs):
         arrays = [on_host(x) if isinstance(x, jax.Array) else np.asarray(x) for x in arrays]
         is_built_in = reference.is_built_in(step.call)
@@ -123,8 +101,7 @@ def compare_layouts(report: Report, role: str) -> None:
 
 def _question(report: Report) -> OpStep | None:
     """The step as XLA can be asked it, if it can. The report is told what had to change."""
-    step = report.subject
-    assert isinstance(step, OpStep)
+    step = report.step
     asked = told_to_xla(step)
     if asked is None:
         report.note("XLA was not asked, since jit takes no uneven arguments and no padding fits this op.")
@@ -133,10 +110,11 @@ def _question(report: Report) -> OpStep | None:
     if not all(axis.is_whole for axes in told for axis in axes):
         report.note("XLA was not asked, since jit takes no sub-axes.")
         return None
-    if any(len(axes) > 1 for axes in told):
-        like_xla = OpStep(asked.call, asked.mesh, "xla", asked.given, asked.wanted)
-        if line_that_aborts_xla(like_xla.plan) is not None:
-            report.note(ABORTS)
+    if any(len(axes) > 1 for axes in told) or not reference.is_built_in(asked.call):
+        try:
+            require_safe(OpStep(asked.call, asked.mesh, "xla", asked.given, asked.wanted).plan)
+        except CompileError as refusal:
+            report.note(str(refusal))
             return None
     if any(tensor.partial for tensor in step.given):
         report.note("jit takes no partial arguments, so XLA is compared from after their psum.")

@@ -17,11 +17,10 @@ from shardsim.program import rewriting
 from shardsim.program.graph import Traced
 from shardsim.program.source import Source
 from shardsim.program.tracing import trace
-from shardsim.runtime import arrays
 from shardsim.runtime.devices import Placement
 from shardsim.runtime.hosts import from_every_device, on_host
 from shardsim.runtime.run import Runner, tapped
-from shardsim.verify import reference, values
+from shardsim.verify import memory, reference, values
 from shardsim.verify.compiler import Compiled, compile_on
 from shardsim.verify.plans import XlaProgram
 from shardsim.verify.report import Difference, Report
@@ -36,14 +35,21 @@ def compare_values(
     runner, alone = Runner(plan, placement), _one_device(report, xla)
     for candidate in candidates:
         inputs = runner.checked(candidate)
-        if values.is_finite(expected := alone(inputs)):
+        try:
+            expected = alone(inputs)
+        except jax.errors.JaxRuntimeError as error:
+            return report.note(f"Values were not compared, since the function fails on one device: {error}")
+        if values.is_finite(expected):
             break
     else:
-        report.note("The results hold NaN or infinity on one device too, so comparing them shows less.")
+        report.note(
+            "The results hold NaN or infinity on one device too, so comparing them shows less. "
+            "XLA's own maximum or minimum across devices drops NaN."
+        )
     allowed = _allowances(plan, inputs, expected, alone)
     runs = {"the plan": runner.padded_results(inputs)}
     try:
-        runs["XLA's own sharded program"] = _execute(compiled, inputs)
+        runs["XLA's own sharded program"] = compiled.run(inputs)
     except jax.errors.JaxRuntimeError as error:
         report.note(
             f"XLA's own sharded program fails to run, so only the plan's values are compared: {error}"
@@ -59,11 +65,6 @@ def compare_values(
             cause = f"under {name}, output {found[0][0]} {found[0][1]} from the result on one device"
             report.differences.insert(0, Difference("values", cause, source or PlanStep(plan, -1).source))
     report.values_match = not any(difference.what == "values" for difference in report.differences)
-
-
-def _execute(compiled: Compiled, inputs: Arrays) -> list[jax.Array]:
-    placed = map(arrays.put, inputs, compiled.executable.input_shardings[0])
-    return jax.block_until_ready(compiled.executable(*placed))
 
 
 def _alone(xla: XlaProgram) -> tuple[jax.sharding.Mesh, Traced]:
@@ -90,7 +91,7 @@ def _one_device(report: Report, xla: XlaProgram) -> Callable[[Arrays], list[np.n
         )
     mesh, traced = (xla.mesh, traced) if is_tied else _alone(xla)
     compiled = _unsharded(mesh, rewriting.unconstrained(traced), xla, len(xla.out_specs))
-    return lambda inputs: list(map(on_host, _execute(compiled, inputs)))
+    return lambda inputs: list(map(on_host, compiled.run(inputs)))
 
 
 def _unsharded(
@@ -126,14 +127,14 @@ def _allowances(
 
 def _first_in_xla(xla: XlaProgram, inputs: Arrays) -> Source | None:
     traced = xla.program.traced
-    if traced is None or xla.is_tied_to_mesh:
+    if traced is None or xla.is_tied_to_mesh or not memory.can_keep_every_value(xla.plan):
         return None
     one, again = _alone(xla)
     (function, sources), (reference, its_sources) = map(rewriting.with_intermediates, (traced, again))
     if sources != its_sources:
         return None
-    expected = map(on_host, _execute(_unsharded(one, reference, xla, len(sources)), inputs))
-    rows = zip(sources, _execute(xla.compile(function, has_own_results=False), inputs), expected)
+    expected = map(on_host, _unsharded(one, reference, xla, len(sources)).run(inputs))
+    rows = zip(sources, xla.compile(function, has_own_results=False).run(inputs), expected)
     error = _loose_error(xla.plan)
     return next(
         (source for source, got, want in rows if values.mismatch(got, want, error * values.magnitude(want))),
@@ -153,7 +154,7 @@ def _first_in_plan(xla: XlaProgram, inputs: Arrays) -> Source | None:
 def _first_node_on_this_host(plan: Plan, inputs: Arrays) -> int | None:
     """Compares each node's first pass with the same program's on one device."""
     program, one = plan.program, Mesh(dict.fromkeys(plan.mesh.axis_names, 1))
-    if any(node.manual for node in program.nodes):
+    if any(node.manual for node in program.nodes) or not memory.can_keep_every_value(plan):
         return None
     if plan.policy == "strict":
         alone = plan_strictly(program, one, [tensor.on(one) for tensor in plan.arguments.values()])

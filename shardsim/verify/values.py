@@ -8,28 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardsim.layout.dtypes import DType, is_key
-from shardsim.planning.plan import Plan
 from shardsim.rules.op import Op
 from shardsim.runtime.hosts import every_shard
-
-MOST_BYTES_TO_RUN = 4 * 10**9
-"""Over all devices, as if no value were ever freed."""
-
-
-def too_large_to_run(plan: Plan) -> str | None:
-    program = plan.program
-    values = [*program.body.parameters, *(value for node in program.nodes for value in node.outputs)]
-    whole = sorted(
-        (math.prod(program.types[v].shape) * program.types[v].dtype.itemsize for v in values), reverse=True
-    )
-    held = sum(tensor.local_bytes for tensor in (*plan.arguments.values(), *plan.results)) * plan.mesh.size
-    needed = 3 * held + 2 * sum(whole[:64])
-    if needed <= MOST_BYTES_TO_RUN:
-        return None
-    return (
-        f"Values were not compared: running would take about {needed / 1e9:,.0f} GB, and the limit is "
-        f"{MOST_BYTES_TO_RUN / 1e9:.0f} GB. Check the same program at smaller sizes."
-    )
 
 
 def rounding(ops: Iterable[Op]) -> float:
@@ -78,6 +58,8 @@ def block_distance(block: np.ndarray, whole: np.ndarray, index: Sequence[slice])
 
 def mismatch(array: jax.Array, expected: np.ndarray, allowed: float) -> str | None:
     """Looks at each device's own copy, less any padding: a missing psum leaves replicas that disagree."""
+    if array.dtype == jax.dtypes.float0:  # an integer's gradient, which holds nothing
+        return None
     array = jax.random.key_data(array) if is_key(array.dtype) else array
     for device, index, block in every_shard(array):
         gap = block_distance(block, expected, index)

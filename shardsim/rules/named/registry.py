@@ -44,7 +44,8 @@ class NamedOp:
         self.defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
     def apply(self, *arrays: Any, **attrs: Any) -> tuple[Any, ...]:
-        results = self.function(*arrays, **attrs)
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):  # as NumPy means it
+            results = self.function(*arrays, **attrs)
         return tuple(results) if isinstance(results, tuple | list) else (results,)
 
     def call(self, operands: tuple[Type, ...], given: Attrs) -> Op:
@@ -93,7 +94,9 @@ class NamedOp:
             try:
                 with jax.enable_x64(needs_x64(dtypes)):
                     results = jax.eval_shape(functools.partial(self.apply, **attrs), *abstract)
-            except TypeError as error:
+            except ShardsimError:
+                raise
+            except (TypeError, ValueError) as error:
                 names = ", ".join(map(short_name, dtypes))
                 raise ShardsimError(f"{self.name} cannot take {names}: {error}") from None
             made, promised = [y.shape for y in results], list(map(rule.shape_of, rule.results))

@@ -21,6 +21,7 @@ from shardsim.verify.rule_check.report import RuleReport
 from shardsim.verify.rule_check.rules import Factors, Form, Inference
 from shardsim.verify.rule_check.search import Search
 from shardsim.verify.rule_check.trial import Trial
+from shardsim.verify.settings import comparing
 
 MESHES = ("2", "3", "2x2", "2x3", "2x2x2")
 MOST_LAYOUTS = 50_000
@@ -69,7 +70,7 @@ def verify_rule(
         )
     _require_options(rule, fn, uneven, reductions, reverse)
     subject = subjects.of(fn, rule is None, attrs, reverse, reductions)
-    with jax.enable_x64(needs_x64([kind.dtype for kind in given])), jax.default_matmul_precision("highest"):
+    with comparing(needs_x64([kind.dtype for kind in given])), jax.default_matmul_precision("highest"):
         cases = Cases(subject.function, given, resize, draw, seed)
         form = _form(rule, subject, cases, reverse, reductions)
         cases.require(subject.op_at if subject.is_named else None, cases.results_at, form.fits)

@@ -1,0 +1,134 @@
+"""Odd inputs, users' settings, and programs that XLA must never be given."""
+
+import contextlib
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from random_programs import array
+
+import shardsim as ss
+
+IS_OLD = jax.__version_info__ < (0, 11)
+
+
+def test_odd_dtypes_and_sizes_of_single_ops():
+    tensors = [
+        "f32[]",
+        "f32[0/x,3]",
+        "bf16[1/y,4/x]",
+        "f8e5m2[2/y]",
+        "bool[5/x]",
+        "c64[4/x]",
+        "i4[4/x]",
+        "i64[2/y]",
+    ]
+    reports = ss.check_all(ss.infer("add", x, x, mesh="x=2,y=3,z=1") for x in tensors)
+    assert [report.values_match for report in reports] == [True] * len(tensors)
+
+
+def test_one_row_of_nan_leaves_the_others_comparable():
+    x = np.array([[np.nan, 1], [2, -np.inf], [np.inf, 0], [1, 2]], np.float32)
+    assert ss.check(ss.infer("softmax", "4/x,2", mesh="2"), x).values_match
+
+
+def test_unused_arguments_keys_and_gradients_of_integers():
+    def fn(x, counts, key, unused):
+        return jax.grad(lambda x, n: (x * n).sum(), (0, 1), allow_int=True)(x, counts), key
+
+    args = array(4), array(4, dtype=jnp.int32), jax.eval_shape(jax.random.key, 0), array(2)
+    assert ss.check(ss.predict(fn, *args, mesh="2", in_specs=(P("x"), P("x"), P(), P("x")))).ok
+
+
+@pytest.mark.usefixtures("registries_restored")
+def test_a_case_that_does_not_compile_costs_no_other_its_report():
+    @ss.register_op("i->i")
+    def unloadable(x):
+        return jax.ffi.ffi_call("no_such_target", x)(x)
+
+    good, bad = ss.check_all(ss.infer(op, "4/x", mesh="2") for op in ("relu", "unloadable"))
+    assert (bool(good), bool(bad)) == (True, False)
+    assert "no_such_target" in bad.notes[0]
+
+
+def test_guards_donation_and_threads_leave_everything_as_it_was(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    x, step = -jnp.ones((4, 4)), jax.jit(lambda x: jnp.log(x) - x.sum(0)[None], donate_argnums=0)
+    subjects = [
+        (ss.predict(step, x, mesh="2", in_specs=P("x")), x),
+        (ss.infer("layer_norm", "5/x,4", "4", "4", mesh="2"),),
+    ]
+
+    def guarded(arguments):
+        with contextlib.ExitStack() as stack:
+            for guard in jax.debug_nans(True), jax.disable_jit(), jax.transfer_guard("disallow"):
+                stack.enter_context(guard)
+            stack.enter_context(jax.numpy_rank_promotion("raise"))
+            before = dict(jax.config.values)
+            return ss.check(*arguments).ok and dict(jax.config.values) == before
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(guarded, subjects)) == [True, True]
+    assert (x.is_deleted(), list(tmp_path.iterdir())) == (False, [])
+
+
+def test_every_devices_copy_of_an_intermediate_counts_towards_the_limit():
+    plan = ss.predict(lambda x: jnp.sort(jnp.outer(x, x)).max(), array(4096), mesh="128", in_specs=P())
+    report = ss.check(plan)
+    assert (report.values_match, report.layouts_match) == (None, True)
+    assert "the limit is 4 GB" in report.notes[0]
+
+
+def convolve(x, w, **options):
+    return lax.conv_general_dilated(x, w, (1,), options.pop("padding", "VALID"), **options)
+
+
+def kernel_gradient(x, w):
+    gradient = jax.grad(lambda w: convolve(x, w, feature_group_count=2).sum())(w)
+    return lax.with_sharding_constraint(gradient, P(None, "x"))
+
+
+def on_old_jax(*case):
+    return pytest.param(*case, marks=pytest.mark.skipif(not IS_OLD, reason="the newer XLA is sound here"))
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "specs", "cause"),
+    [
+        (lambda x: lax.pad(x, 0.0, [(-1, 2, 1)]), [(8,)], P("x"), "dilation"),
+        (
+            lambda x, w: convolve(x, w, padding=[(-1, 2)], lhs_dilation=(2,)),
+            [(1, 1, 8), (1, 1, 1)],
+            (P(None, None, "x"), P()),
+            "dilation",
+        ),
+        (lambda x: jnp.pad(x, (2, 1))[14:].sum(), [(12,)], P("x"), "only the padding"),
+        on_old_jax(
+            lambda x, w: convolve(x, w, feature_group_count=8),
+            [(4, 8, 4), (8, 1, 1)],
+            (P(None, "x"), P("x")),
+            "grouped",
+        ),
+        on_old_jax(kernel_gradient, [(8, 8, 16), (8, 4, 3)], P(), "grouped"),
+    ],
+)
+def test_what_would_abort_the_process_is_refused_with_its_line(fn, shapes, specs, cause):
+    plan = ss.predict(fn, *(array(*shape) for shape in shapes), mesh="4x2", in_specs=specs)
+    with pytest.raises(ss.CompileError, match=f"{cause}.* at test_check_edges.py"):
+        ss.check(plan)
+
+
+def test_a_pad_that_cuts_whole_gaps_is_not_refused():
+    assert ss.check(
+        ss.predict(lambda x: lax.pad(x, 0.0, [(-2, 3, 1)]), array(8), mesh="4", in_specs=P("x"))
+    ).ok
+
+
+def test_an_axis_name_that_xla_cannot_take_is_refused():
+    with pytest.raises(ss.CompileError, match="Rename it"):
+        ss.check(ss.infer("relu", "4/#0", mesh={"gr\u00f6\u00dfe" if IS_OLD else "it's": 2}))
