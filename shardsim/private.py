@@ -17,7 +17,7 @@ from jaxlib import xla_client
 __all__ = [
     "IndivisibleError",
     "Literal",
-    "definition_of",
+    "definition_on_cpu",
     "jaxprs_in_params",
     "make_shard_maps_forget",
     "new_cpu_devices",
@@ -34,15 +34,6 @@ def new_cpu_devices(count: int) -> Sequence[Any]:
 def nothing_cached() -> AbstractContextManager[Any]:
     """Keeps this thread's compiles out of the user's persistent cache."""
     return config.persistent_cache_min_compile_time_secs(math.inf)
-
-
-def definition_of(primitive: Any) -> Callable[..., Any] | None:
-    """The JAX function that a primitive stands for on every platform, if it was registered as one."""
-    rule = getattr(mlir._lowerings.get(primitive), "rule", None)
-    is_special = any(primitive in rules for rules in mlir._platform_specific_lowerings.values())
-    if is_special or getattr(rule, "__code__", None) is not mlir.lower_fun(abs).__code__:
-        return None
-    return inspect.getclosurevars(rule).nonlocals["fun"]  # type: ignore[arg-type]
 
 
 def make_shard_maps_forget(mesh: jax.sharding.AbstractMesh) -> None:

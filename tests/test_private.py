@@ -44,7 +44,8 @@ def test_the_users_threshold_for_caching_is_raised_and_restored():
 
 def test_a_primitive_written_in_jax_gives_up_its_definition():
     mlir.register_lowering(doubling := core.Primitive("doubling"), mlir.lower_fun(jnp.exp2, False))
-    assert (private.definition_of(doubling), private.definition_of(jax.lax.add_p)) == (jnp.exp2, None)
+    assert private.definition_on_cpu(doubling) == (jnp.exp2, False)
+    assert private.definition_on_cpu(jax.lax.add_p) is None
 
 
 def test_a_shard_map_forgets_the_mesh_that_it_was_traced_under():
