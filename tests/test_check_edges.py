@@ -45,6 +45,12 @@ def test_unused_arguments_keys_and_gradients_of_integers():
     assert ss.check(ss.predict(fn, *args, mesh="2", in_specs=(P("x"), P("x"), P(), P("x")))).ok
 
 
+def test_a_loop_traced_for_one_mesh_is_checked_on_another():
+    program = ss.trace(lambda x: lax.scan(lambda c, row: (c + row, c), x[0], x), array(2, 4), mesh="1")
+    report = ss.check(ss.predict(program, mesh="4", in_specs=P(None, "x")))
+    assert (report.ok, report.notes) == (True, [])
+
+
 @pytest.mark.usefixtures("registries_restored")
 def test_a_case_that_does_not_compile_costs_no_other_its_report():
     @ss.register_op("i->i")
@@ -82,6 +88,13 @@ def test_every_devices_copy_of_an_intermediate_counts_towards_the_limit():
     report = ss.check(plan)
     assert (report.values_match, report.layouts_match) == (None, True)
     assert "the limit is 4 GB" in report.notes[0]
+
+
+def test_large_constants_and_results_are_never_allocated():
+    plan = ss.predict(lambda x: x + jnp.arange(2**30).sum(), array(8), mesh="8", in_specs=P("x"))
+    assert ss.check(plan).values_match is None
+    with pytest.raises(ss.ShapeError, match="10,000,000,000 elements"):
+        ss.verify_rule(lambda x: jnp.outer(x, x), "i->ij whole=j", (10**5,), resize=False)
 
 
 def convolve(x, w, **options):

@@ -4,6 +4,7 @@ import math
 
 from shardsim.planning.plan import Plan
 from shardsim.planning.step import format_bytes
+from shardsim.rules.op import Type
 
 MOST_BYTES_TO_RUN = 4 * 10**9
 _LIVE_VALUES = 64
@@ -15,16 +16,21 @@ _WIDE = 8
 def too_large_to_run(plan: Plan) -> str | None:
     program, edges = plan.program, [*plan.arguments.values(), *plan.results]
     values = [*program.body.parameters, *(value for node in program.nodes for value in node.outputs)]
-    whole = sorted(math.prod(program.types[v].shape) * program.types[v].dtype.itemsize for v in values)
+    whole = sorted(_bytes(program.types[value]) for value in values)
     on_host = 2 * sum(whole[-_LIVE_VALUES:]) + 2 * _WIDE * max((math.prod(x.shape) for x in edges), default=0)
-    # The plan's run and XLA's each have their own arguments and results, on every device.
-    needed = on_host + plan.mesh.size * (plan.memory.peak + 2 * sum(x.local_bytes for x in edges))
+    # A run makes each constant whole on every device. It and XLA's each have their own arguments and results.
+    constants = sum(_bytes(each.type) for each in set(program.constants.values()) if not each.is_uniform)
+    needed = on_host + plan.mesh.size * (plan.memory.peak + constants + 2 * sum(x.local_bytes for x in edges))
     if needed <= MOST_BYTES_TO_RUN:
         return None
     return (
         f"Values were not compared: running would take about {format_bytes(needed)}, and the limit is "
         f"{format_bytes(MOST_BYTES_TO_RUN)}. Check the same program at smaller sizes."
     )
+
+
+def _bytes(kind: Type) -> int:
+    return math.prod(kind.shape) * kind.dtype.itemsize
 
 
 def can_keep_every_value(plan: Plan) -> bool:

@@ -39,7 +39,8 @@ class XlaProgram:
         )
         self.mesh = jax.sharding.Mesh(placement.mesh.devices, plan.mesh.axis_names, kinds)
         self.program, self.is_tied_to_mesh = plan.program, bool(traced and traced.is_tied_to_mesh)
-        if traced and traced.holds_its_mesh:  # so it must be traced again, on these devices
+        # Types in a jaxpr name the mesh of their trace, and JAX lowers a loop on no other.
+        if traced and (traced.holds_its_mesh or traced.mesh.axes != plan.mesh.axes):
             self.program = trace(traced.function, *traced.args, mesh=self.mesh)
         body = plan.program.body
         if plan.propagated is None:

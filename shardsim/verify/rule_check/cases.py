@@ -28,6 +28,8 @@ Draw = Callable[..., Sequence[Any]]
 
 MOST_ELEMENTS = 2**20
 """In all inputs together."""
+MOST_COMPUTED = 2**24
+"""In any one result or intermediate."""
 _QUICK_ELEMENTS = 2**14
 """Given sizes beyond this are tried only if the function takes no smaller ones."""
 _MOST_GROWN = 2**17
@@ -127,6 +129,11 @@ class Cases:
                 f"{MOST_ELEMENTS:,}. A rule does not need large ones; pass smaller shapes."
             )
         plan = predict(self.function if self.is_jax else lambda *x: x, *abstract(types), mesh={"x": 1})
+        if (largest := max(math.prod(kind.shape) for kind in plan.program.types)) > MOST_COMPUTED:
+            raise ShapeError(
+                f"Of inputs of shapes {_shapes(types)} the function makes an array of {largest:,} elements, "
+                f"and the limit is {MOST_COMPUTED:,}. Pass smaller shapes."
+            )
         arrays = [np.stack(draws) for draws in zip(*self._draws(types, plan))]
         (expected,) = evaluate([Request(self.function, arrays)], self.is_jax)
         if isinstance(expected, Exception):
