@@ -13,10 +13,6 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# Compiling takes most of the time, and the speed of the compiled code does not matter here.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-)
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import corpus
@@ -25,6 +21,11 @@ import random_programs
 from absl import app, flags
 
 import shardsim as ss
+
+# Compiling takes most of the time, and the speed of the compiled code does not matter here.
+QUICKLY = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault("XLA_FLAGS", QUICKLY + OLD_EMITTERS)
 
 COUNT = flags.DEFINE_integer("count", 200, "How many programs.", lower_bound=1)
 FIRST = flags.DEFINE_integer("first", 0, "The first seed.", lower_bound=0)

@@ -122,9 +122,7 @@ def test_partial_blocks_can_be_seen_before_their_psum():
 
 def test_arrays_already_on_the_mesh_stay_valid():
     step = ss.infer("relu", "4/x,6/y", mesh=MESH)
-    x = jax.device_put(
-        np.full((4, 6), -1, np.float32), NamedSharding(ss.devices_for(step.mesh).mesh, P("x", "y"))
-    )
+    x = jax.device_put(np.full((4, 6), -1, np.float32), NamedSharding(ss.devices_for(MESH).mesh, P("x", "y")))
     for _ in range(150):  # more than the CPU can queue
         (out,) = ss.run(step, x)
     assert (out.sharding, float(x.sum()), float(out.sum())) == (x.sharding, -24, 0)

@@ -76,13 +76,19 @@ def test_scalars_empty_arrays_and_unused_arguments():
     assert_runs_as_on_one_device(odd, *arrays, in_specs=(P(), P("x", "y"), P("y"), P("x", "y")))
 
 
-def test_named_ops_on_scalars_and_empty_tensors():
+def test_a_program_of_nothing_but_empty_arguments():
+    assert_runs_as_on_one_device(lambda x: (x + 1, x.sum(0)), np.zeros((0, 3), "f4"), in_specs=P("x"))
+
+
+def test_named_ops_on_scalars_empty_tensors_and_8_bit_floats():
     questions = [
         ("add", ["[]", "[]"], {}),
         ("sum", ["0/x,4/y"], {"axis": [0]}),
         ("matmul", ["3,0/y", "0,4/x"], {}),
     ]
     questions += [("concat", ["0,4/x", "3/y,4"], {}), ("reshape", ["0,4/x"], {"shape": [0, 2, 2]})]
+    questions += [("sum", ["c64[0/x,3]"], {"axis": [0]}), ("relu", ["0/x,3"], {})]
+    questions += [("mean", ["f8e4m3fn[4/x,3]"], {"axis": [0]}), ("softmax", ["f8e4m3fn[4/x,5]"], {})]
     steps = [
         ss.infer(op, *tensors, mesh=MESH, policy=policy, **attrs)
         for op, tensors, attrs in questions

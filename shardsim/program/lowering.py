@@ -198,9 +198,7 @@ def _as_defined(
     first, results = len(low.region.nodes), low.inline(jaxpr, operands, is_ours=True)
     if differs_elsewhere and len(low.region.nodes) > first:
         last = low.region.nodes[-1]
-        doubt = (
-            f"{equation.primitive.name} is costed as the CPU spells it out; an accelerator may have a kernel"
-        )
+        doubt = f"{equation.primitive.name} is costed as on the CPU; an accelerator may have a kernel for it"
         last.op = dataclasses.replace(last.op, doubt=doubt)
     return results
 

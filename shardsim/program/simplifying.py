@@ -48,9 +48,9 @@ def _dynamic_slice(low: Lowering, equation: Any, operands: Operands) -> Operands
 
 @lowers("dynamic_update_slice")
 def _dynamic_update(low: Lowering, equation: Any, operands: Operands) -> Operands:
-    if low.type_of(operands[0]) == low.type_of(operands[1]):
-        return operands[1:2]
     starts = tuple(known and known[0] for known in map(low.indices_in, operands[2:]))
+    if None not in starts and low.type_of(operands[0]) == low.type_of(operands[1]):
+        return operands[1:2]
     return plain(low, equation, operands, starts=starts)
 
 

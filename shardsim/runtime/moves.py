@@ -177,6 +177,8 @@ def _taken(x: jax.Array, positions: jax.Array, dim: int, otherwise: jax.Array) -
 
 
 def _summable(x: jax.Array, add_up: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    if jnp.iscomplexobj(x):  # XLA aborts when it folds the sum of a complex constant
+        x = lax.optimization_barrier(x)
     return add_up(x.astype(jnp.int32)).astype(bool) if x.dtype == bool else add_up(x)
 
 

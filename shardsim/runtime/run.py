@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -20,6 +21,7 @@ from shardsim.planning.resharding.routes import route
 from shardsim.planning.step import Step
 from shardsim.private import nothing_cached
 from shardsim.program.arguments import Static, is_array, is_number
+from shardsim.program.graph import Value
 from shardsim.runtime import arrays
 from shardsim.runtime.devices import Placement, devices_for, on_mesh
 from shardsim.runtime.executor import Executor, Tap
@@ -106,14 +108,13 @@ class Runner:
             )
             return functools.reduce(lambda x, hop: executor.mover.perform(hop, x), hops, block)
 
-        arguments = [
-            moved(
-                jax.random.wrap_key_data(block, dtype=feed.dtype) if is_key(feed.dtype) else block,
-                feed,
-                self.plan.tensor(value),
-            )
-            for block, feed, value in zip(blocks, self.feeds, self.plan.program.body.parameters)
-        ]
+        def arrived(block: Any, feed: Tensor, value: Value) -> Any:
+            if not block.size:  # XLA fails on a shard_map that reads nothing but empty arrays
+                block = jnp.zeros(block.shape, block.dtype)
+            block = jax.random.wrap_key_data(block, dtype=feed.dtype) if is_key(feed.dtype) else block
+            return moved(block, feed, self.plan.tensor(value))
+
+        arguments = map(arrived, blocks, self.feeds, self.plan.program.body.parameters)
         return list(map(moved, executor(*arguments), self.plan.results, self.results))
 
 

@@ -5,10 +5,10 @@ import random
 import jax
 from random_programs import random_spec
 
-from corpus import features, learning, science
+from corpus import details, features, learning, science
 from corpus.registry import CASES
 
-__all__ = ["CASES", "features", "learning", "science", "shuffled"]
+__all__ = ["CASES", "details", "features", "learning", "science", "shuffled"]
 
 
 def shuffled(seed):

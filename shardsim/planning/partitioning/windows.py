@@ -83,18 +83,28 @@ def _unpool(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partiti
     layout, windows = result.layout, windows_of(op)
     sources, covered = {}, {}
     for dim in (dim for dim in windowed_dims(op) if layout[dim]):
-        window, size = windows[dim], result.block[dim]
-        starts = window.touching(size)
-        step = starts.step
-        sources[dim] = View(
-            (starts[0] + window.low) // step, size // step, len(starts), window.stride // step
-        )
-        covered[dim] = View(starts[0], size, starts[-1] - starts[0] + window.size)
+        sources[dim], covered[dim] = _unpooling_views(windows[dim], result.block[dim], count(layout[dim]))
     inputs = [
         with_views(cotangent.to(layout), layout, sources),
         with_views(pooled.to(layout), layout, covered, extreme_of(op.params)).unshared("unpool", Halo),
     ]
     return computed_as(inputs, [layout], wanted)
+
+
+def _unpooling_views(window: Window, size: int, pieces: int) -> tuple[View, View]:
+    """Of the cotangent, spread over the places where a window may start, and of the pooled tensor."""
+    starts = window.touching(size)
+    step, stride = starts.step, window.stride
+    # Only real windows count for the halo. Their places repeat after `stride` blocks.
+    phases = [piece * size + window.low for piece in range(1, min(pieces, stride + 1))]
+    unread = (
+        min(-(phase + starts[0]) % stride for phase in phases),
+        min((phase + starts[-1] - size) % stride for phase in phases),
+    )
+    return (
+        View((starts[0] + window.low) // step, size // step, len(starts), stride // step),
+        View(starts[0], size, starts[-1] - starts[0] + window.size, unread=unread),
+    )
 
 
 @handles(Family.REVERSE)

@@ -38,7 +38,8 @@ def is_worth_it(view: View, size: int, pieces: int) -> bool:
 def _needed(view: View, piece: int) -> tuple[int, int]:
     """The range of the undilated tensor in one piece's view."""
     first = view.start + piece * view.step
-    return ceil_div(first, view.dilation), ceil_div(first + view.width, view.dilation)
+    before, after = view.unread
+    return ceil_div(first + before, view.dilation), ceil_div(first + view.width - after, view.dilation)
 
 
 def _overhangs(view: View, size: int, pieces: int) -> tuple[list[int], list[int]]:

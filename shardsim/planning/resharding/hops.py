@@ -214,6 +214,8 @@ class View(NamedTuple):
     width: int
     dilation: int = 1
     is_cyclic: bool = False
+    unread: tuple[int, int] = (0, 0)
+    """This many elements at each end need not be fetched."""
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ def _mean_block(block: Block, x: jax.Array) -> jax.Array:
     """Divides by the global count, so that a plain psum is right however uneven the blocks are."""
     op = block.op
     dims, dtype = reduced_dims(op.params["axis"], x.ndim), op.results[0].dtype
-    total = x.sum(dims, jnp.promote_types(dtype, jnp.float32), keepdims=op.params["keepdim"])
+    total = x.sum(dims, dtype if dtype.itemsize > 2 else jnp.float32, keepdims=op.params["keepdim"])
     return (total / float(math.prod(op.shapes[0][dim] for dim in dims))).astype(dtype)
 
 
@@ -120,7 +120,9 @@ def _softmax_rule(x: Shape, *, axis: int) -> Rule:
 
 @register_op(_softmax_rule)
 def softmax(x: jax.Array, *, axis: int = -1) -> jax.Array:
-    return jax.nn.softmax(x.astype(jnp.result_type(x, 1.0)), axis)
+    dtype = jnp.result_type(x, 1.0)
+    # Its maximum starts from minus infinity, which some 8-bit floats lack.
+    return jax.nn.softmax(x.astype(dtype if dtype.itemsize > 1 else jnp.float32), axis).astype(dtype)
 
 
 def _layer_norm_rule(
