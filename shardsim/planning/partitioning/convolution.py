@@ -30,7 +30,7 @@ from shardsim.rules.windows import Window
 Windows = dict[Dim, Window]
 _MISCOMPILED = (
     "this JAX's compiler also adds up the replicas of this convolution, so jit's values come out too large; "
-    "use JAX 0.12, or replicate the kernel first"
+    "JAX 0.12 gets it right"
 )
 
 
