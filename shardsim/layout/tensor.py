@@ -259,10 +259,10 @@ def _resolve_part(part: Axis, mesh: Mesh) -> Axis:
 def _read_refs(entry: Any) -> Refs:
     if isinstance(entry, Axis | str):
         return (entry,)
-    if isinstance(entry, tuple | list | Set) or getattr(entry, "ndim", 0):
-        return tuple([ref for item in entry for ref in _read_refs(item)])
     if entry is None:
         return ()
+    if isinstance(entry, tuple | list | set | frozenset) or getattr(entry, "ndim", 0) > 0:
+        return tuple([ref for item in entry for ref in _read_refs(item)])
     if isinstance(entry, bool) or not hasattr(entry, "__index__"):
         raise ShardingError(f"{entry!r} is not a mesh axis. Give its name or index, or None or -1 for none.")
     return () if entry == -1 else (operator.index(entry),)

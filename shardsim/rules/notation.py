@@ -115,7 +115,7 @@ def _read_side(text: str, name: str) -> list[Written] | None:
 
 def _from_shardy(rule: Any) -> Reading:
     operands, results = (
-        [[[dim] if isinstance(dim, str) else list(dim) for dim in tensor] for tensor in side]
+        [[list[Hashable]([dim] if isinstance(dim, str) else dim) for dim in tensor] for tensor in side]
         for side in (rule.operand_mappings, rule.result_mappings)
     )
     marked = {

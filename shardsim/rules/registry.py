@@ -94,7 +94,7 @@ def describe(op: Op) -> Op:
     op.kernel = _KERNELS.get(op.name, _bind)
     label = opaque.label_of(op)
     names = (f"{label}()", label, op.name) if op.name in opaque.TRACED_WHOLE else (label, op.name)
-    if given := _USERS and next(filter(None, map(_USERS.get, names)), None):
+    if given := next(filter(None, map(_USERS.get, names)), None):
         shapes = op.shapes[: len(op.operands)], op.shapes[len(op.operands) :]
         op.rule, op.family = users_rule(given(op) if callable(given) else given, *shapes), Family.BY_RULE
     elif entry := _BUILT_IN.get(op.name):

@@ -130,6 +130,9 @@ def compare_with_xla(report: Report, program: XlaProgram, placement: Placement) 
     )
     report.values_compared += parted[1]
     report.compare_traffic(placement.is_cpu)
+    calls = (node.op for node in plan.program.nodes if node.op.name in ("pallas_call", "ffi_call"))
+    if report.differences and any(op.rule for op in calls):
+        report.note("XLA does not know a registered rule. Tell it with custom_partitioning or shard_map.")
     return compiled
 
 
