@@ -19,7 +19,7 @@ def is_foreseen(report):
     """Only XLA's own values are wrong, and the plan warned that they would be."""
     wrong = [difference.cause for difference in report.differences if difference.what == "values"]
     doubts = [step.doubt for step in report.subject.unknown]
-    return all("XLA's own" in cause for cause in wrong) and any("too large" in doubt for doubt in doubts)
+    return all("XLA's own" in cause for cause in wrong) and any("wrong values" in doubt for doubt in doubts)
 
 
 @pytest.mark.parametrize("name", corpus.CASES)
@@ -54,6 +54,27 @@ def test_convolutions_whose_operands_disagree(image, kernel, result):
     args = jax.ShapeDtypeStruct((4, 32, 32, 8), "f4"), jax.ShapeDtypeStruct((3, 3, 8, 8), "f4")
     plan = ss.predict(convolve, *args, mesh={"x": 2, "y": 4}, in_specs=(image, kernel), out_specs=result)
     assert (report := ss.check(plan)).ok, report
+
+
+@pytest.mark.parametrize(
+    ("op", "specs"),
+    [
+        (lambda x, w: jax.lax.conv(x, w, (1,), "SAME"), (P(None, None, "x"), P("y"))),
+        (
+            jax.grad(
+                lambda x, _: jax.lax.reduce_window(
+                    x, -np.inf, jax.lax.max, (1, 1, 3), (1, 1, 1), "VALID"
+                ).sum()
+            ),
+            (P(None, None, "x"), P()),
+        ),
+    ],
+)
+def test_the_plan_warns_of_just_the_ops_that_xla_miscompiles(op, specs):
+    args = random_programs.array(8, 8, 12), random_programs.array(4, 8, 3)
+    plan = ss.predict(op, *args, mesh={"x": 2, "y": 2}, in_specs=specs)
+    report = ss.check(plan)
+    assert report.values_match is (not plan.unknown) and (report.values_match or is_foreseen(report)), report
 
 
 def test_a_row_written_into_a_gathered_and_recut_array_lands_on_one_device():

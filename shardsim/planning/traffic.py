@@ -57,8 +57,9 @@ class Traffic:
                 hops, start = held.hops, part.given[position]
                 if not hops:
                     continue
-                is_output = node.op.name == "output"  # read through a tuple, which hides its past
-                if value in delivered and not is_output and (saved := _undone(delivered[value][2], hops)):
+                # Outputs, loops and branches read a value through a tuple, which hides its past.
+                is_direct = value in delivered and program.nodes[delivered[value][0]].scope is node.scope
+                if is_direct and node.op.name != "output" and (saved := _undone(delivered[value][2], hops)):
                     start, made = delivered[value][2].stops[-1]
                     self.shortcuts[index, position] = made, saved
                     read_early[value] += 1

@@ -34,6 +34,9 @@ class Partition:
         return self.owed[output] if self.owed else ()
 
 
+MISCOMPILED = "this JAX's compiler gives wrong values for {}; JAX 0.12 gets it right"
+"""A doubt for the few ops that `jit` is known to get wrong."""
+
 Handler = Callable[[Op, Sequence[Held], Sequence[Held]], Partition]
 """Takes the op, its operands as they are given, and its results as they are wanted."""
 _HANDLERS: dict[Family, Handler] = {}

@@ -5,7 +5,7 @@ from functools import partial
 from math import prod
 
 from shardsim.layout.axes import count, joined, replicated, without
-from shardsim.planning.partitioning.base import Outcome, Partition, handles
+from shardsim.planning.partitioning.base import MISCOMPILED, Outcome, Partition, handles
 from shardsim.planning.partitioning.dot import (
     LHS,
     OUT,
@@ -28,10 +28,7 @@ from shardsim.rules.registry import JAX_VERSION
 from shardsim.rules.windows import Window
 
 Windows = dict[Dim, Window]
-_MISCOMPILED = (
-    "this JAX's compiler also adds up the replicas of this convolution, so jit's values come out too large; "
-    "JAX 0.12 gets it right"
-)
+_SUMS_REPLICAS = MISCOMPILED.format("a convolution split like this, whose replicas it also adds up")
 
 
 @handles(Family.CONVOLUTION)
@@ -58,7 +55,7 @@ def _convolution(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Pa
         strategies = [partial(_split_spatially, spatial), *STRATEGIES]
     outcome = solve(Product((operands[0], operands[1], wanted[0]), dims, strategies))
     is_miscompiled = any(isinstance(hop, Reduce) and hop.copies for hop in outcome.result.hops)
-    return outcome.as_partition(_MISCOMPILED if is_miscompiled else None)
+    return outcome.as_partition(_SUMS_REPLICAS if is_miscompiled else None)
 
 
 def _split_spatially(windows: Windows, product: Product, _: bool) -> Outcome | None:

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from shardsim.layout.axes import Axes, Layout, ceil_div, count, is_prefix, joined, whole_on
-from shardsim.planning.partitioning.base import Partition, computed_as, handles, on_every_device
+from shardsim.planning.partitioning.base import MISCOMPILED, Partition, computed_as, handles, on_every_device
 from shardsim.planning.partitioning.moving import moved_off
 from shardsim.planning.resharding.halos import halo, is_worth_it
 from shardsim.planning.resharding.held import Held
 from shardsim.planning.resharding.hops import Gather, Halo, Permute, View
 from shardsim.rules.op import Family, Op
+from shardsim.rules.registry import JAX_VERSION
 from shardsim.rules.windows import POOLING, Window, extreme_of, windowed_dims, windows_of
 
 
@@ -32,7 +33,7 @@ def with_views(
     unsplit = whole_on(layout, views)
     is_whole = tensor.layout == unsplit or (bool(views) and not any(tensor.layout))
     if not is_whole:
-        tensor = tensor.to(layout)
+        tensor = tensor.to(layout, is_mixed=True)
         is_whole = not all(
             view.is_cyclic or dim in active or is_worth_it(view, tensor.block[dim], count(layout[dim]))
             for dim, view in views.items()
@@ -68,7 +69,9 @@ def _window(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partiti
     if not op.rule.whole:
         return computed_as([_windowed(op, operands[0], layout), *operands[1:]], [layout], wanted)
     working = whole_on(layout, op.rule.whole)
-    inputs = [x if not x.shape or x.layout == working else x.to(layout).to(working) for x in operands]
+    inputs = [
+        x if not x.shape or x.layout == working else x.to(layout, is_mixed=True).to(working) for x in operands
+    ]
     found = computed_as(inputs, [working] * len(wanted), wanted)
     # XLA's own blocks are only ever their share of the windows, so the whole is not there to be reused.
     return dataclasses.replace(found, results=[result._replace(stops=()) for result in found.results])
@@ -88,7 +91,13 @@ def _unpool(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partiti
         with_views(cotangent.to(layout), layout, sources),
         with_views(pooled.to(layout), layout, covered, extreme_of(op.params)).unshared("unpool", Halo),
     ]
-    return computed_as(inputs, [layout], wanted)
+    found = computed_as(inputs, [layout], wanted)
+    if JAX_VERSION < (0, 11) and any(windows[dim].size >= 2 * windows[dim].stride for dim in covered):
+        doubt = MISCOMPILED.format(
+            "the gradient of a pool whose windows span two strides of a split dimension"
+        )
+        return dataclasses.replace(found, doubt=doubt)
+    return found
 
 
 def _unpooling_views(window: Window, size: int, pieces: int) -> tuple[View, View]:
