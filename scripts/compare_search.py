@@ -22,9 +22,9 @@ from jax.sharding import PartitionSpec as P
 import shardsim as ss
 from shardsim import models
 from shardsim.cli.targets import Target, load_target
-from shardsim.planning.step import format_bytes
 from shardsim.verify.hlo import parse_module
 from shardsim.verify.hlo_traffic import TrafficReader
+from shardsim.words import format_bytes
 
 CHIP = "h100-sxm"
 DENSE = models.Transformer(

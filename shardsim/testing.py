@@ -14,7 +14,7 @@ from shardsim.layout.tensor import Tensor
 from shardsim.planning.infer import OpStep
 from shardsim.planning.plan import Plan
 from shardsim.planning.resharding import hops
-from shardsim.planning.step import Collective, Step, format_bytes
+from shardsim.planning.step import Collective, Step
 from shardsim.program.arguments import is_array, path_name
 from shardsim.runtime.devices import devices_for
 from shardsim.runtime.run import plan_of
@@ -23,6 +23,7 @@ from shardsim.verify.hlo_traffic import KINDS
 from shardsim.verify.report import Report
 from shardsim.verify.rule_check import RuleReport, verify_rule
 from shardsim.verify.rule_check.reading import is_layout, read_tensor
+from shardsim.words import first_of, format_bytes
 
 __all__ = [
     "assert_bytes_within",
@@ -136,7 +137,7 @@ def assert_no_collectives(
         collective
         for collective in subject.collectives
         if collective.kind in (kinds or KINDS)
-        and (not axis or axis in (name.partition(":(")[0] for name in collective.axes))
+        and (not axis or axis in collective.whole_axes)
         and (not least or collective.bytes_sent > least)
     ]
     if found:
@@ -208,6 +209,4 @@ def _largest_first(collectives: Iterable[Collective]) -> list[str]:
 
 
 def _failure(head: str, details: Iterable[str], most: int | None = _MOST_LISTED) -> AssertionError:
-    rows = list(details)
-    more = [f"and {len(rows) - most:,} more"] if most and len(rows) > most else []
-    return AssertionError("\n  ".join([head, *rows[:most], *more]))
+    return AssertionError("\n  ".join([head, *(first_of(details, most) if most else details)]))

@@ -4,7 +4,8 @@ import pytest
 
 import shardsim as ss
 from shardsim.cost.topology import domain_shape
-from shardsim.cost.units import format_seconds, read_quantity
+from shardsim.cost.units import read_quantity
+from shardsim.words import format_seconds
 
 OWN = {
     "flops": "500 TFLOP/s",

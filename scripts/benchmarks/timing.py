@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from shardsim.cost.units import format_seconds
+from shardsim.words import format_seconds
 
 Work = Callable[[], object]
 

@@ -9,7 +9,7 @@ from shardsim.cost.fusion import fusion_of, is_rename
 from shardsim.cost.lifetimes import BRING, DELIVER, TICKS, WORK, lifetimes_of
 from shardsim.cost.sizes import bytes_of
 from shardsim.layout.axes import Layout
-from shardsim.planning.partitioning import Partition
+from shardsim.planning.partitioning import Partition, with_hops
 from shardsim.planning.plan import Plan
 from shardsim.planning.resharding.grouping import tiles
 from shardsim.planning.resharding.held import Held
@@ -40,13 +40,12 @@ class _Move(NamedTuple):
 
 def copies_of(plan: Plan) -> list[Copy]:
     program, fusion, lifetimes = plan.program, fusion_of(plan.program), lifetimes_of(plan.program)
-    busy = {part for part in set(plan.partitions) if any(x.hops for x in (*part.inputs, *part.results))}
     moves = functools.cache(_moves)
     brought: dict[object, Copy] = {}
     copies = []
-    for index in [index for index, part in enumerate(plan.partitions) if part in busy]:
+    for index, part in with_hops(plan.partitions):
         node, tick = program.nodes[index], TICKS * index
-        before, after = moves(node.op, plan.partitions[index])
+        before, after = moves(node.op, part)
         for position, layout, size, passing in before:
             value = node.inputs[position]
             is_gathered = tiles(layout) < tiles(plan.layout_of(value))
@@ -65,7 +64,7 @@ def copies_of(plan: Plan) -> list[Copy]:
         for position, layout, size, passing in after:
             value = node.outputs[position]
             if index in fusion.fused:
-                held = plan.partitions[index].results[position]
+                held = part.results[position]
                 end = max(lifetimes.last_read[value], tick + DELIVER)
                 copies.append(Copy(tick + DELIVER, end, held.block_bytes, value, index, held.layout))
             copies.append(Copy(tick + WORK, tick + DELIVER, max(size, passing), value, index, layout))

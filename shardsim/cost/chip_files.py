@@ -39,6 +39,13 @@ def chip_of(chip: ChipLike) -> Chip:
         raise ShardsimError(f"In {path}: {error}") from None
 
 
+def limited_chip(chip: ChipLike, memory_limit: float | str | None) -> Chip:
+    chip = chip_of(chip)
+    if memory_limit is None:
+        return chip
+    return chip.replace(memory=read_quantity(memory_limit, "a memory limit"))
+
+
 def _named(name: object) -> Chip:
     key = re.sub(r"[\s_]+", "-", str(name).strip().lower())
     if key in CHIPS:

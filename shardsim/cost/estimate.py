@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from shardsim.cost.kernels import kernels_of
 from shardsim.cost.memory import memory_of
 from shardsim.cost.overlap import time_streams
 from shardsim.cost.roofline import needed_flops, roofline
-from shardsim.cost.units import format_seconds
 from shardsim.errors import ShardsimError
 from shardsim.planning.plan import FORMAT_VERSION, Plan
-from shardsim.planning.step import format_bytes
-from shardsim.program.graph import Scope
+from shardsim.program.scopes import runs_of
 from shardsim.program.source import Source
 from shardsim.rules.op import Family
 from shardsim.shown import Shown
+from shardsim.words import format_bytes, format_seconds
 
 _UNCOUNTED = (Family.BY_RULE, Family.FFT, Family.REPLICATED, Family.SORT)
 _SAFE_SHARE = 0.75
@@ -53,7 +51,7 @@ class Estimate(Shown):
         streams = time_streams(plan, chip, busy)
         for stream, (_, exposed) in streams.items():
             busy[stream.scope] += exposed
-        runs = runs_of(kernels.scopes, busy)
+        runs = runs_of(plan.program, busy)
         counts = np.array([runs[scope] for scope in kernels.scopes], float)[kernels.scope_numbers]
 
         self._kernel_seconds = seconds * counts
@@ -155,21 +153,3 @@ def estimate(plan: Plan, chip: ChipLike) -> Estimate:
     if not isinstance(plan, Plan):
         raise ShardsimError(f"estimate takes a Plan, not a {type(plan).__name__}. Call predict first.")
     return Estimate(plan, chip_of(chip))
-
-
-def runs_of(scopes: Sequence[Scope], costs: Mapping[Scope, float]) -> dict[Scope, int]:
-    """How often each scope runs, if a `cond` takes its costliest branch. Outer scopes come first."""
-    totals = defaultdict(float, costs)
-    trips = {}
-    for scope in reversed(scopes):
-        trips[scope] = 1 if scope.trips is None else scope.trips
-        rivals = [rival for rival in scope.rivals or [scope] if rival in costs]
-        if scope is rivals[0]:  # the last of them to be reached
-            taken = max(rivals, key=totals.__getitem__)
-            trips.update({rival: 0 for rival in rivals if rival is not taken})
-            if scope.parent is not None:
-                totals[scope.parent] += trips[taken] * totals[taken]
-    runs: dict[Scope, int] = {}
-    for scope in scopes:
-        runs[scope] = trips[scope] * (runs[scope.parent] if scope.parent else 1)
-    return runs

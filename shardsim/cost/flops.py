@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from shardsim.layout.axes import Shape, block_shape, ceil_div
+from shardsim.layout.axes import Shape, ceil_div
 from shardsim.planning.partitioning import Partition
 from shardsim.rules.op import Family, Op
 
@@ -41,10 +41,7 @@ def is_kernel(op: Op) -> bool:
 
 def local_shapes(op: Op, part: Partition) -> list[Shape]:
     """The blocks that one device works on, operands first."""
-    results = part.blocks or [
-        block_shape(kind.shape, layout) for kind, layout in zip(op.results, part.outputs)
-    ]
-    return [*(held.block for held in part.inputs), *results]
+    return [*(held.block for held in part.inputs), *part.output_blocks(op)]
 
 
 def flops_of(op: Op, shapes: Sequence[Shape], tile: int = 1) -> float:

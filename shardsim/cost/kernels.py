@@ -9,6 +9,7 @@ import numpy as np
 from shardsim.cost.flops import is_heavy
 from shardsim.cost.fusion import fusion_of, is_cut, is_fusible, is_in_place
 from shardsim.program.graph import Node, Program, Scope, Value
+from shardsim.program.scopes import scopes_of
 from shardsim.rules.op import Family
 
 _FREE = (Family.HANDOVER, Family.CONTROL, Family.COLLECTIVE)
@@ -48,8 +49,7 @@ def kernels_of(program: Program) -> Kernels:
             pairs += [(kernel, value) for value in group.reads - inner]
             pairs += [(kernel, value) for value in group.writes if value not in inner or kept[value] > 1]
     nodes = [group.node for group in groups]
-    inner_scopes = dict.fromkeys(node.scope for node in program.nodes)
-    scopes = list({scope: None for inner in inner_scopes for scope in reversed(list(inner.outwards()))})
+    scopes = scopes_of(program)
     numbers = {scope: number for number, scope in enumerate(scopes)}
     scope_numbers = np.array([numbers[program.nodes[index].scope] for index in nodes], int)
     movers, moved = np.array(pairs, int).reshape(-1, 2).T

@@ -12,10 +12,10 @@ from shardsim.cost.roles import computed_values
 from shardsim.cost.sizes import local_bytes, once_per_plan
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.plan import FORMAT_VERSION, Plan
-from shardsim.planning.step import format_bytes
 from shardsim.program.graph import Argument, Program, Value
 from shardsim.program.source import Source
 from shardsim.shown import Shown
+from shardsim.words import format_bytes
 
 PARTS = ("arguments", "outputs", "activations", "gathered weights", "communication", "constants")
 _POINTER_BYTES = 8

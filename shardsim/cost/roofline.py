@@ -24,12 +24,7 @@ def roofline(plan: Plan, chip: Chip) -> tuple[np.ndarray, np.ndarray, np.ndarray
     moved = np.bincount(kernels.movers, local_bytes(plan)[kernels.moved], len(kernels.nodes)).astype(float)
     flops, computing = np.zeros((2, len(kernels.nodes)))
 
-    @functools.cache
-    def work(op: Op, part: Partition) -> tuple[float, float, float]:
-        shapes = local_shapes(op, part)
-        size = sum(bytes_of(shape, kind.dtype) for shape, kind in zip(shapes, (*op.operands, *op.results)))
-        return flops_of(op, shapes), flops_of(op, shapes, chip.tile) / rate_of(op, chip), size
-
+    work = functools.cache(functools.partial(work_of, chip))
     if kernels.heavy:
         rows = [kernel for kernel, _ in kernels.heavy]
         found = [work(nodes[index].op, plan.partitions[index]) for _, index in kernels.heavy]
@@ -37,7 +32,14 @@ def roofline(plan: Plan, chip: Chip) -> tuple[np.ndarray, np.ndarray, np.ndarray
     return flops, computing, moved / (chip.memory_bandwidth * chip.efficiency.memory) + chip.launch_seconds
 
 
-def rate_of(op: Op, chip: Chip) -> float:
+def work_of(chip: Chip, op: Op, part: Partition) -> tuple[float, float, float]:
+    """A heavy op's FLOPs on one device, the seconds that they take, and the bytes that it moves."""
+    shapes = local_shapes(op, part)
+    size = sum(bytes_of(shape, kind.dtype) for shape, kind in zip(shapes, (*op.operands, *op.results)))
+    return flops_of(op, shapes), flops_of(op, shapes, chip.tile) / _rate_of(op, chip), size
+
+
+def _rate_of(op: Op, chip: Chip) -> float:
     """The FLOPs a second that a heavy op reaches."""
     rate = chip.flops * chip.efficiency.matmul * (chip.efficiency.kernel if is_kernel(op) else 1)
     if op.operands[0].dtype.itemsize < 4:

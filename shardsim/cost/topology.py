@@ -3,11 +3,12 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from math import gcd, isqrt, prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from shardsim.cost.chips import Chip
 from shardsim.layout.axes import Axes, Shape
+from shardsim.layout.mesh import divisors
 
 
 class Run(NamedTuple):
@@ -80,7 +81,7 @@ class Placement:
 @functools.lru_cache(maxsize=256)
 def domain_shape(devices: int, most: int, pod: Shape) -> Shape:
     """The largest equal share of `devices` that one domain holds, as near a cube as can be."""
-    for size in reversed([size for size in _divisors(devices) if size <= most]):
+    for size in reversed([size for size in divisors(devices) if size <= most]):
         if shapes := list(_boxes(size, sorted(pod) or [most])):
             return min(shapes, key=lambda shape: (sum(shape), shape))
     raise AssertionError("one chip always fits")
@@ -90,7 +91,7 @@ def _boxes(size: int, limits: Sequence[int]) -> Iterator[Shape]:
     if not limits:
         yield from [()] * (size == 1)
         return
-    for side in _divisors(size):
+    for side in divisors(size):
         if side <= limits[0]:
             yield from ((side, *rest) for rest in _boxes(size // side, limits[1:]))
 
@@ -102,13 +103,8 @@ def _sides_for(size: int, free: Sequence[int]) -> Sequence[int]:
     return next((chosen for chosen in choices if prod(free[side] for side in chosen) == size), sides)
 
 
-def _divisors(number: int) -> list[int]:
-    small = [size for size in range(1, isqrt(number) + 1) if number % size == 0]
-    return sorted({*small, *(number // size for size in small)})
-
-
 def prime_factors(number: int) -> Iterator[int]:
-    for divisor in _divisors(number)[1:]:
+    for divisor in divisors(number)[1:]:
         while number % divisor == 0:
             number //= divisor
             yield divisor

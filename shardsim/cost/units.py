@@ -44,13 +44,3 @@ def read_seconds(given: object, what: str) -> float:
         if 0 <= (seconds := float(text.removesuffix(unit)) / _PER_SECOND.get(unit, 1)) < _LARGEST:
             return seconds
     raise ShardsimError(f"Cannot read {given!r} as {what}. Give seconds, or text such as '5 us'.")
-
-
-def format_seconds(seconds: float) -> str:
-    """To three figures."""
-    if not seconds:
-        return "0 s"
-    unit, scale = (
-        ("µs", 1e6) if abs(seconds) < 0.9995e-3 else ("ms", 1e3) if abs(seconds) < 0.9995 else ("s", 1)
-    )
-    return f"{seconds * scale:.3g} {unit}" if abs(seconds) < 999.5 else f"{seconds:,.0f} s"

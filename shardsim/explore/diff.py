@@ -11,10 +11,10 @@ from shardsim.cost.memory import memory_of
 from shardsim.errors import ShardsimError
 from shardsim.layout.axes import effective
 from shardsim.planning.plan import FORMAT_VERSION, Plan
-from shardsim.planning.step import format_bytes
 from shardsim.program.graph import Value
 from shardsim.program.source import Source
 from shardsim.shown import Shown
+from shardsim.words import format_bytes
 
 
 @dataclass
@@ -132,7 +132,7 @@ def _by_line(plan: Plan) -> defaultdict[Source, Line]:
     for (source, _, _), value in distinct.items():
         lines[source].tensors.add(_text(plan, value))
     for found in plan.collectives:
-        lines[found.source].collectives[f"{found.kind}({','.join(found.axes)})"] += found.total_bytes
+        lines[found.source].collectives[found.name] += found.total_bytes
     return lines
 
 

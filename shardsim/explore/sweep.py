@@ -3,20 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shardsim.cost.chip_files import ChipLike, chip_of
+from shardsim.cost.chip_files import ChipLike, limited_chip
 from shardsim.cost.estimate import estimate
 from shardsim.cost.memory import memory_of
-from shardsim.cost.units import read_quantity
 from shardsim.errors import ShardsimError
 from shardsim.explore.rows import Rejected, Row, Sweep
 from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import MOST_SHAPES, Mesh, count_mesh_shapes, mesh_shapes
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.predict import predict
-from shardsim.planning.step import format_bytes
 from shardsim.program.annotations import argument_pins
 from shardsim.program.graph import Program
 from shardsim.program.tracing import for_mesh, trace
+from shardsim.words import format_bytes
 
 MOST_MESHES = 5_000
 MOST_OPS_IN_ALL = 50_000_000
@@ -41,9 +40,7 @@ def sweep(
     Axes are given major first, so the last gets the fastest wires. `memory_limit` replaces the chip's
     capacity, and `where` picks the mesh shapes to try. The other arguments are those of `predict`.
     """
-    chip = chip_of(chip)
-    if memory_limit is not None:
-        chip = chip.replace(memory=read_quantity(memory_limit, "a memory limit"))
+    chip = limited_chip(chip, memory_limit)
     axes = (axes,) if isinstance(axes, str) else tuple(axes)
     meshes = _meshes(devices, axes, where)
     if isinstance(fn, Program) and args:

@@ -149,7 +149,7 @@ def mesh_shapes(devices: int, axes: Sequence[str]) -> list[dict[str, int]]:
         )
     started: list[tuple[tuple[int, ...], int]] = [((), operator.index(devices))]
     for _ in names[1:]:
-        started = [((*sizes, size), left // size) for sizes, left in started for size in _divisors(left)]
+        started = [((*sizes, size), left // size) for sizes, left in started for size in divisors(left)]
     return [dict(zip(names, (*sizes, left))) for sizes, left in started]
 
 
@@ -160,14 +160,14 @@ def count_mesh_shapes(devices: int, axes: Sequence[str]) -> int:
         raise ShardingError(f"devices is {devices!r}; give a whole number from 1 to {MOST_DEVICES:,}.")
     if len(_checked_axes(dict.fromkeys(names, 1))) < len(names):
         raise ShardingError(f"The axes {names} repeat a name; give each once.")
-    ways = dict.fromkeys(_divisors(number), 1)
+    ways = dict.fromkeys(divisors(number), 1)
     for _ in names[1:]:
-        ways = {left: sum(ways[size] for size in _divisors(left)) for left in ways}
+        ways = {left: sum(ways[size] for size in divisors(left)) for left in ways}
     return ways[number]
 
 
 @functools.lru_cache(maxsize=1024)
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
     return sorted({*small, *(number // size for size in small)})
 

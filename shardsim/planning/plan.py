@@ -15,12 +15,13 @@ from shardsim.planning.partitioning import Partition
 from shardsim.planning.propagation.causes import Cause, causes_of
 from shardsim.planning.propagation.rounds import Propagated
 from shardsim.planning.reasons import reason_for
-from shardsim.planning.step import Collective, Step, Tensors, format_bytes
+from shardsim.planning.step import Collective, Step, Tensors
 from shardsim.planning.traffic import Traffic, Transfer
 from shardsim.program.arguments import path_name
 from shardsim.program.graph import Program, Value
 from shardsim.program.handmade import Graph
 from shardsim.shown import Shown
+from shardsim.words import format_bytes, the_rest
 
 if TYPE_CHECKING:
     from shardsim.cost.findings import Finding
@@ -235,8 +236,7 @@ class Steps(Sequence[PlanStep]):
         return PlanStep(self._plan, self.nodes[index])
 
     def __repr__(self) -> str:
-        more = [f"... and {len(self) - 20:,} more"] if len(self) > 20 else []
-        return "\n".join([*map(repr, self[:20]), *more])
+        return "\n".join([*map(repr, self[:20]), *the_rest(len(self), 20)])
 
 
 @Program.derives

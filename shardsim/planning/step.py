@@ -8,6 +8,7 @@ from shardsim.layout.tensor import Tensor
 from shardsim.planning.resharding.hops import REDUCE_SCATTER
 from shardsim.program.source import Source
 from shardsim.shown import Shown
+from shardsim.words import format_bytes
 
 if TYPE_CHECKING:
     from shardsim.planning.plan import Plan
@@ -31,6 +32,16 @@ class Collective:
     """`backward` if differentiation made the op that causes it."""
 
     @property
+    def name(self) -> str:
+        """Such as `all-gather(data)`."""
+        return f"{self.kind}({','.join(self.axes)})"
+
+    @property
+    def whole_axes(self) -> tuple[str, ...]:
+        """The mesh axes that it runs over, in whole or in part."""
+        return tuple(dict.fromkeys(axis.partition(":(")[0] for axis in self.axes))
+
+    @property
     def total_bytes(self) -> int:
         return self.bytes_sent * self.count
 
@@ -45,7 +56,7 @@ class Collective:
 
     def __str__(self) -> str:
         times = f" x{self.count}" if self.count != 1 else ""
-        return f"{self.kind}({','.join(self.axes)}) {format_bytes(self.bytes_sent)}{times}"
+        return f"{self.name} {format_bytes(self.bytes_sent)}{times}"
 
 
 class Step(Shown):
@@ -92,12 +103,3 @@ class Step(Shown):
         return (
             f"{self.op}({changes(self.given, self.inputs)}) -> {changes(self.outputs, self.results)}{sends}"
         )
-
-
-def format_bytes(size: float) -> str:
-    """In decimal units, to three figures."""
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if abs(size) < 999.5 or unit == "TB":
-            break
-        size /= 1000
-    return f"{size:.3g} {unit}" if abs(size) < 999.5 else f"{size:,.0f} {unit}"

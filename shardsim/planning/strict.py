@@ -31,7 +31,7 @@ def merge(op: Op, tensors: Sequence[Tensor], in_reverse: bool = False) -> Merged
         for size, axes, factors in zip(tensor.shape, tensor.layout, dims):
             if not axes or size == 1 or index in unread:
                 continue
-            factor = factors[0] if len(factors) == 1 else _leading(rule, factors)
+            factor = rule.leading(factors)
             is_whole = factor in rule.whole
             if is_whole and not in_reverse:
                 continue
@@ -53,10 +53,6 @@ def merge(op: Op, tensors: Sequence[Tensor], in_reverse: bool = False) -> Merged
     return merged
 
 
-def _leading(rule: Rule, factors: Sequence[int]) -> int:
-    return next((factor for factor in factors if rule.sizes[factor] > 1), factors[0])
-
-
 def _limit_to_leading(
     op: Op, rule: Rule, factors: Sequence[int], merged: Merged, owners: dict[int, Tensor]
 ) -> None:
@@ -69,7 +65,7 @@ def _limit_to_leading(
         )
     for factor in split:
         is_even = rule.sizes[factor] % count(merged[factor]) == 0
-        if factor != _leading(rule, factors) or not (is_even or factor in rule.shifted):
+        if factor != rule.leading(factors) or not (is_even or factor in rule.shifted):
             del merged[factor]
 
 
@@ -82,9 +78,7 @@ def _conflict(op: Op, first: Tensor, second: Tensor, one: Axes, other: Axes) -> 
 
 
 def _layout(rule: Rule, dims: Dims, merged: Merged) -> Layout:
-    return tuple(
-        [merged.get(factors[0] if len(factors) == 1 else _leading(rule, factors), ()) for factors in dims]
-    )
+    return tuple([merged.get(rule.leading(factors), ()) for factors in dims])
 
 
 def stages(op: Op, mesh: Mesh, given: Sequence[Tensor], merged: Merged) -> tuple[Tensors, Tensors, Tensors]:
@@ -159,7 +153,7 @@ def _partition(op: Op, mesh: Mesh, given: Sequence[Tensor], inputs: Tensors, out
 def _realigned(result: Held, rule: Rule, dims: Dims) -> Held:
     """Flattening an uneven dimension leaves blocks whose borders differ from those of the flat layout."""
     for dim, (axes, factors) in enumerate(zip(result.layout, dims)):
-        leading, size = rule.sizes[_leading(rule, factors)], result.block[dim]
+        leading, size = rule.sizes[rule.leading(factors)], result.block[dim]
         made = ceil_div(leading, count(axes)) * (result.shape[dim] // max(leading, 1))
         if axes and made != size:
             block = (*result.block[:dim], made, *result.block[dim + 1 :])

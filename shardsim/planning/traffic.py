@@ -1,17 +1,17 @@
 """Which hops really happen, and how often, once XLA has shared, hoisted and dropped what it can."""
 
 import functools
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardsim.layout.dtypes import DType
-from shardsim.planning.partitioning import Partition
+from shardsim.planning.partitioning import Partition, with_hops
 from shardsim.planning.resharding.held import Held, fused
 from shardsim.planning.resharding.hops import Hop, Hops, Send, Written
 from shardsim.planning.resharding.routes import route
 from shardsim.program.graph import Program, Scope, Value
+from shardsim.program.scopes import runs_of
 
 
 class Message(NamedTuple):
@@ -43,8 +43,7 @@ class Traffic:
         self._chains: dict[object, int] = {}
         self._messages: dict[object, tuple[object, list[tuple[int, list[Message]]]]] = {}
         self._made: set[object] = set()
-        busy = {part for part in set(partitions) if any(x.hops for x in (*part.inputs, *part.results))}
-        self._follow([(index, part) for index, part in enumerate(partitions) if part in busy])
+        self._follow(with_hops(partitions))
         self.transfers.sort(key=lambda transfer: (transfer.node, not transfer.is_before))
 
     def _follow(self, busy: Sequence[tuple[int, Partition]]) -> None:
@@ -109,23 +108,7 @@ class Traffic:
         sent: defaultdict[Scope, float] = defaultdict(float)
         for transfer in self.transfers:
             sent[transfer.scope] += transfer.message.bytes_sent
-        scopes = _scopes(self.program)
-        for scope in reversed(scopes):
-            rivals = scope.rivals or [scope]
-            if scope.parent is not None and scope is rivals[0]:
-                sent[scope.parent] += _trips(scope) * max(sent[rival] for rival in rivals)
-        return {
-            scope: math.prod(_trips(outer) * _is_taken(outer, sent) for outer in scope.outwards())
-            for scope in scopes
-        }
-
-
-def _trips(scope: Scope) -> int:
-    return 1 if scope.trips is None else scope.trips
-
-
-def _is_taken(scope: Scope, sent: defaultdict[Scope, float]) -> bool:
-    return not scope.rivals or scope is max(scope.rivals, key=sent.__getitem__)
+        return runs_of(self.program, sent)
 
 
 def _undone(delivery: Held, hops: Hops) -> int:
@@ -148,13 +131,3 @@ def _uses(program: Program) -> Counter[Value]:
     uses.update(value for node in program.nodes for region in node.regions for value in region.results)
     uses.update(program.body.results)
     return uses
-
-
-@Program.derives
-def _scopes(program: Program) -> list[Scope]:
-    """Each after the one around it, and a `cond`'s branches in their order."""
-    found: dict[Scope, None] = {}
-    for inner in dict.fromkeys(node.scope for node in program.nodes):
-        for scope in reversed(list(inner.outwards())):
-            found.update(dict.fromkeys(scope.rivals or [scope]))
-    return list(found)

@@ -45,6 +45,15 @@ class Scope:
     rivals: list["Scope"] | None = None
     """For a branch: all the branches of its `cond`."""
 
+    @property
+    def counted_trips(self) -> int:
+        return 1 if self.trips is None else self.trips
+
+    @property
+    def most_runs(self) -> int:
+        """If every branch around it is taken."""
+        return self.counted_trips * (self.parent.most_runs if self.parent else 1)
+
     def outwards(self) -> Iterator["Scope"]:
         scope: Scope | None = self
         while scope is not None:

@@ -20,7 +20,7 @@ from shardsim.program.expansions import expansion_of
 from shardsim.program.graph import Constant, Node, Pin
 from shardsim.program.source import Origin
 from shardsim.rules.elementwise import ELEMENTWISE
-from shardsim.rules.op import Type
+from shardsim.rules.op import Family, Type
 from shardsim.rules.registry import Function, has_rule
 
 Operands = Sequence[Operand]
@@ -182,7 +182,7 @@ def plain(low: Lowering, equation: Any, operands: Operands, **extra: Any) -> Ope
         return _as_defined(low, equation, operands, *found)
     params = equation.params | extra if extra else equation.params
     op = low.op(name, operands, [type_of(var) for var in equation.outvars], params, equation.primitive)
-    if not equation.effects or op.family.name == "COLLECTIVE":
+    if not equation.effects or op.family is Family.COLLECTIVE:
         return low.apply(op, operands)
     low.effects.append(node := low.add_node(op, operands))
     return node.outputs

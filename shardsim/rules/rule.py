@@ -36,6 +36,12 @@ class Rule(NamedTuple):
         sizes = self.sizes
         return tuple([sizes[dim[0]] if len(dim) == 1 else prod([sizes[f] for f in dim]) for dim in dims])
 
+    def leading(self, factors: Sequence[int]) -> int:
+        """The first of a dimension's factors that is larger than 1."""
+        if len(factors) == 1:
+            return factors[0]
+        return next((factor for factor in factors if self.sizes[factor] > 1), factors[0])
+
     def __str__(self) -> str:
         def name(factor: int) -> str:
             return _LETTERS[factor] if factor < len(_LETTERS) else f"z{factor}"

@@ -109,9 +109,7 @@ class Executor:
         else:
             assert node.op.kernel
             layouts = [*(held.overall_layout for held in part.inputs), *part.outputs]
-            shapes = part.blocks or [
-                block_shape(kind.shape, layout) for kind, layout in zip(node.op.results, part.outputs)
-            ]
+            shapes = part.output_blocks(node.op)
             op = _as_if_traced_here(node.op) if node.op.name in TRACED_WHOLE else node.op
             computed = node.op.kernel(
                 DeviceBlock(op, shapes, layouts, part.owed_by(0), self.plan.mesh, self.mover.position),

@@ -4,7 +4,7 @@ import os
 import sys
 
 from shardsim.errors import DeviceError
-from shardsim.planning.step import format_bytes
+from shardsim.words import format_bytes
 
 if sys.platform != "win32":
     import resource

@@ -2,9 +2,9 @@
 
 import math
 
+from shardsim.cost.sizes import bytes_of
 from shardsim.planning.plan import Plan
-from shardsim.planning.step import format_bytes
-from shardsim.rules.op import Type
+from shardsim.words import format_bytes
 
 MOST_BYTES_TO_RUN = 4 * 10**9
 _LIVE_VALUES = 64
@@ -16,10 +16,10 @@ _WIDE = 8
 def too_large_to_run(plan: Plan) -> str | None:
     program, edges = plan.program, [*plan.arguments.values(), *plan.results]
     values = [*program.body.parameters, *(value for node in program.nodes for value in node.outputs)]
-    whole = sorted(_bytes(program.types[value]) for value in values)
+    whole = sorted(bytes_of(*program.types[value]) for value in values)
     on_host = 2 * sum(whole[-_LIVE_VALUES:]) + 2 * _WIDE * max((math.prod(x.shape) for x in edges), default=0)
     # A run makes each constant whole on every device. It and XLA's each have their own arguments and results.
-    constants = sum(_bytes(each.type) for each in set(program.constants.values()) if not each.is_uniform)
+    constants = sum(bytes_of(*each.type) for each in set(program.constants.values()) if not each.is_uniform)
     needed = on_host + plan.mesh.size * (plan.memory.peak + constants + 2 * sum(x.local_bytes for x in edges))
     if needed <= MOST_BYTES_TO_RUN:
         return None
@@ -29,14 +29,10 @@ def too_large_to_run(plan: Plan) -> str | None:
     )
 
 
-def _bytes(kind: Type) -> int:
-    return math.prod(kind.shape) * kind.dtype.itemsize
-
-
 def can_keep_every_value(plan: Plan) -> bool:
     """To find the line at which two runs part, each device keeps all that it computes."""
     kept = (
-        plan.tensor(value).local_bytes * math.prod(scope.trips or 1 for scope in node.scope.outwards())
+        plan.tensor(value).local_bytes * node.scope.most_runs
         for node in plan.program.nodes
         for value in node.outputs
     )

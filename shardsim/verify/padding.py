@@ -28,7 +28,7 @@ def told_to_xla(step: OpStep) -> OpStep | None:
     for tensor, dims in zip(told, sides):
         for size, axes, factors in zip(tensor.shape, tensor.layout, dims):
             if size != 1 and (size % count(axes) or len(factors) == 1):
-                leading = next((factor for factor in factors if rule.sizes[factor] > 1), factors[0])
+                leading = rule.leading(factors)
                 multiples[leading] = math.lcm(multiples[leading], count(axes))
     padded = rule._replace(
         sizes=tuple(ceil_div(size, multiple) * multiple for size, multiple in zip(sizes, multiples))

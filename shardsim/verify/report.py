@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from shardsim.planning.infer import OpStep
 from shardsim.planning.plan import FORMAT_VERSION, Plan
 from shardsim.planning.resharding.hops import ALL_REDUCE, REDUCE_SCATTER
-from shardsim.planning.step import Collective, Step, Tensors, format_bytes
+from shardsim.planning.step import Collective, Step, Tensors
 from shardsim.program.source import Source
 from shardsim.shown import Shown
+from shardsim.words import first_of, format_bytes
 
 TRAFFIC_TOLERANCE, TRAFFIC_SLACK = 0.1, 64
 
@@ -128,7 +129,7 @@ class Report(Shown):
         if on_cpu and (width := _width_on_cpu(collective)) != collective.dtype.itemsize:
             size = size * width // collective.dtype.itemsize
             self.note(f"The CPU widens {collective.dtype} collectives, so they are compared at its width.")
-        return kind, ",".join(dict.fromkeys(axis.partition(":(")[0] for axis in collective.axes)), size
+        return kind, ",".join(collective.whole_axes), size
 
     def _parting_line(self, kind: str, axes: str, on_cpu: bool) -> Source:
         """The first line on which the two sides send different amounts of this."""
@@ -169,8 +170,8 @@ class Report(Shown):
         head = f"{'ok' if self.ok else 'NOT OK'} on {self.devices}: " + ", ".join(
             f"{k} {words[v]}" for k, v in verdicts.items()
         )
-        more = [f"and {len(self.differences) - 10} more differences"] if len(self.differences) > 10 else []
-        return "\n  ".join([head, repr(self.subject), *map(str, self.differences[:10]), *more, *self.notes])
+        differences = first_of(self.differences, 10, "differences")
+        return "\n  ".join([head, repr(self.subject), *differences, *self.notes])
 
 
 def _is_close(ours: float, theirs: float) -> bool:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from shardsim.layout.axes import Axes, count, effective, without
 from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
-from shardsim.planning.step import format_bytes
+from shardsim.words import format_bytes
 
 ON_COLOUR = "#16181d"
 """Text on a device's colour. Those are all light, whatever the theme."""
@@ -51,10 +51,6 @@ def coordinates(axes: Axes, index: int) -> str:
 
 def names(axes: Iterable[object]) -> str:
     return ",".join(map(str, axes))
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 @functools.lru_cache(maxsize=8)

@@ -9,12 +9,11 @@ from rich.text import Text
 from shardsim.cost.estimate import Estimate
 from shardsim.cost.findings import Finding
 from shardsim.cost.memory import Memory
-from shardsim.cost.units import format_seconds
 from shardsim.explore.diff import Diff, Line
 from shardsim.explore.rows import Row, Sweep
 from shardsim.layout.mesh import Mesh
-from shardsim.planning.step import format_bytes
 from shardsim.views.text import lines, plain, table_of
+from shardsim.words import first_of, format_bytes, format_seconds, the_rest
 
 _BARS = "▁▂▃▄▅▆▇█"
 _TOTALS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -48,7 +47,7 @@ def estimate_summary(found: Estimate) -> RenderableType:
         plain(f"Time: {_listed(found.parts, format_seconds)}"),
         plain(f"Exposed: {_listed(found.by_collective, format_seconds)}" if found.by_collective else ""),
         plain(f"Fits in {room}", "green") if found.fits else plain(f"Does not fit: {room}", "bold red"),
-        lines(_first(found.caveats, 5), "yellow"),
+        lines(first_of(found.caveats, 5), "yellow"),
     ]
     return Group(*filter(None, parts))
 
@@ -61,7 +60,7 @@ def findings_list(findings: Sequence[Finding], most: int = 8) -> RenderableType:
             plain(f"{found.source} {found.kind}".strip(), "bold yellow"),
             lines([f"  {found.message}{more}", f"  cost: {found.cost}", f"  fix: {found.fix}"]),
         ]
-    rest = [plain(f"and {len(findings) - most} more findings", "dim")] * (len(findings) > most)
+    rest = [plain(line, "dim") for line in the_rest(len(findings), most, "findings")]
     return Group(*parts, *rest) if findings else plain("No findings.", "green")
 
 
@@ -75,7 +74,7 @@ def sweep_table(sweep: Sweep, most: int = 10) -> RenderableType:
     parts += [plain(f"and {len(sweep) - most:,} slower", "dim")] * (len(sweep) > most)
     for is_too_large in (True, False):
         alike = [out for out in sweep.rejected if bool(out.row) is is_too_large]
-        reasons = _first([f"{Mesh(out.mesh)}: {out.reason}" for out in alike], max(most // 3, 1))
+        reasons = first_of([f"{Mesh(out.mesh)}: {out.reason}" for out in alike], max(most // 3, 1))
         if alike:
             title = f"{len(alike):,} {'do not fit' if is_too_large else 'cannot run'}"
             parts += [Text(), plain(title, "bold"), lines(reasons, "dim")]
@@ -129,17 +128,13 @@ def _side(line: Line) -> Text:
     parts = [
         plain("" if line.seconds is None else format_seconds(line.seconds), "bold"),
         plain(_listed(line.collectives, format_bytes), "cyan"),
-        lines(_first(sorted(line.tensors), 3), "dim"),
+        lines(first_of(sorted(line.tensors), 3), "dim"),
     ]
     return Text("\n").join(filter(None, parts))
 
 
 def _listed(amounts: Mapping[str, float], unit: Callable[[float], str]) -> str:
     return ", ".join(f"{unit(amount)} {name}" for name, amount in amounts.items() if amount)
-
-
-def _first(items: Sequence[str], most: int) -> list[str]:
-    return [*items[:most], *[f"and {len(items) - most:,} more"] * (len(items) > most)]
 
 
 def _sparkline(timeline: np.ndarray, width: int = 72) -> str:

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from shardsim.cost.units import format_seconds
 from shardsim.layout.tensor import Tensor
-from shardsim.planning.step import format_bytes
-from shardsim.views.blocks import plural
 from shardsim.views.pictures.drawing import Label, Picture, Shape, framed
 from shardsim.views.text import plain
+from shardsim.words import format_bytes, format_seconds, plural
 
 _MARGIN = 12
 

@@ -7,9 +7,9 @@ from shardsim.layout.tensor import Tensor
 from shardsim.planning.infer import OpStep
 from shardsim.planning.plan import PlanStep
 from shardsim.planning.resharding.hops import Written
-from shardsim.planning.step import Collective, Step, format_bytes
+from shardsim.planning.step import Collective, Step
 from shardsim.planning.traffic import Transfer
-from shardsim.views.blocks import plural
+from shardsim.words import format_bytes, plural
 
 BEFORE, WITHIN, AFTER = "before", "within", "after"
 SHARED = "no extra traffic"

@@ -44,10 +44,6 @@ class Sends:
     calls: int = 0
 
     @property
-    def name(self) -> str:
-        return f"{self.collective.kind}({','.join(self.collective.axes)})"
-
-    @property
     def total_bytes(self) -> int:
         return self.calls * self.collective.bytes_sent
 
@@ -129,5 +125,5 @@ def _folded_sends(plan: Plan, ops_of: dict[int, Ops]) -> list[Sends]:
         if key not in folds:
             folds[key] = Sends(collective, PlanStep(plan, transfer.node), ops)
         folds[key].calls += collective.count
-        ops.sent[folds[key].name] += collective.total_bytes
+        ops.sent[collective.name] += collective.total_bytes
     return sorted(folds.values(), key=lambda sends: -sends.total_bytes)

@@ -3,13 +3,12 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from shardsim.cost.units import format_seconds
 from shardsim.explore.search import Found, Suggestions
 from shardsim.explore.search.answer import spec_code
 from shardsim.layout.mesh import Mesh
-from shardsim.planning.step import format_bytes
 from shardsim.views.cost_text import estimate_summary
 from shardsim.views.text import plain, table_of
+from shardsim.words import format_bytes, format_seconds
 
 _CUT_SHORT = "The time limit cut this short; it is the best so far."
 

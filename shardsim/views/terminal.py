@@ -11,9 +11,9 @@ from rich.text import Text
 from shardsim.layout.axes import count
 from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
-from shardsim.planning.step import Step, format_bytes
+from shardsim.planning.step import Step
 from shardsim.verify.report import Report
-from shardsim.views.blocks import ON_COLOUR, Blocks, Span, abridged, colour_of, device_rows, names, plural
+from shardsim.views.blocks import ON_COLOUR, Blocks, Span, abridged, colour_of, device_rows, names
 from shardsim.views.listing import File
 from shardsim.views.moves import (
     AFTER,
@@ -28,6 +28,7 @@ from shardsim.views.moves import (
 )
 from shardsim.views.outline import Tensors
 from shardsim.views.text import lines, plain, table_of
+from shardsim.words import format_bytes, plural
 
 _GAP = "…"
 _MOST_PIECES, _MOST_COLUMNS = 8, 4

@@ -10,9 +10,10 @@ from rich.text import Text
 
 from shardsim.layout.axes import effective
 from shardsim.planning.plan import Plan
-from shardsim.planning.step import Collective, format_bytes
+from shardsim.planning.step import Collective
 from shardsim.verify.report import Report, Side
 from shardsim.verify.survey import Row
+from shardsim.words import first_of, format_bytes, the_rest
 
 _VERDICTS = {True: ("ok", "green"), False: ("WRONG", "bold red"), None: ("not run", "dim")}
 
@@ -87,7 +88,7 @@ def plan_summary(plan: Plan, most_lines: int = 10, most_outputs: int = 6) -> Ren
         parts += [Text(), _traffic_by_line(plan, most_lines)]
     doubts = Counter(f"{step.source}: {step.doubt}" for step in plan.unknown)
     warnings = [f"{doubt} (x{count})" if count > 1 else doubt for doubt, count in doubts.most_common(5)]
-    warnings += [f"and {len(doubts) - 5} more; see plan.unknown"] * (len(doubts) > 5)
+    warnings += the_rest(len(doubts), 5, "in plan.unknown")
     warnings += [
         f"jit refuses {path}, as {x} is uneven; it is padded here"
         for path, x in [*plan.uneven_arguments.items()][:3]
@@ -117,7 +118,7 @@ def _traffic_by_line(plan: Plan, most: int) -> RenderableType:
     for group in ranked[:most]:
         calls: Counter[str] = Counter()
         for collective in sorted(group, key=lambda c: -c.total_bytes):
-            calls[f"{collective.kind}({','.join(collective.axes)})"] += collective.count
+            calls[collective.name] += collective.count
         largest = max(group, key=lambda c: c.total_bytes)
         what = plain(", ".join(f"{count} {name}" for name, count in calls.items()), "cyan")
         why = plain(f"{largest.direction}: {largest.reason}", "dim")
@@ -140,6 +141,5 @@ def plan_check(report: Report, most: int = 5) -> RenderableType:
         f"  bytes {words[report.traffic_matches]} ({ours} predicted, {theirs} compiled)\n"
         f"  values {words[report.values_match]}"
     )
-    more = [f"and {len(report.differences) - most} more differences"] * (len(report.differences) > most)
-    parts = [lines([*report.differences[:most], *more], "yellow"), lines(report.notes, "dim")]
+    parts = [lines(first_of(report.differences, most, "differences"), "yellow"), lines(report.notes, "dim")]
     return Group(plain(head, "bold green" if report.ok else "bold red"), *(part for part in parts if part))

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from shardsim.planning.step import format_bytes
 from shardsim.program.source import Source
+from shardsim.words import format_bytes
 
 LEAST_SHARE = 0.1
 """A kind of trouble is reported once it makes up this much of the memory, the traffic or the FLOPs."""

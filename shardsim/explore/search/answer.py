@@ -13,8 +13,8 @@ from shardsim.explore.search.constraints import Constraint, short_spec
 from shardsim.explore.search.runners_up import RunnerUp
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.plan import FORMAT_VERSION, Plan
-from shardsim.planning.step import format_bytes
 from shardsim.shown import Shown
+from shardsim.words import format_bytes
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,9 +5,6 @@ from typing import Any
 
 import jax
 
-from shardsim.cost.chip_files import ChipLike, chip_of
-from shardsim.cost.chips import Chip
-from shardsim.cost.units import read_quantity
 from shardsim.errors import ShardsimError
 from shardsim.layout.mesh import Mesh, MeshLike, count_mesh_shapes, mesh_shapes
 from shardsim.program.arguments import is_array
@@ -17,13 +14,6 @@ from shardsim.program.tracing import trace
 
 OWN_AXES = ("x", "y")
 MOST_AXES, MOST_MESHES = 3, 200
-
-
-def limited_chip(chip: ChipLike, memory_limit: float | str | None) -> Chip:
-    chip = chip_of(chip)
-    return (
-        chip if memory_limit is None else chip.replace(memory=read_quantity(memory_limit, "a memory limit"))
-    )
 
 
 def meshes_to_try(devices: int | None, mesh: MeshLike | None, axes: Sequence[str] | None) -> list[Mesh]:

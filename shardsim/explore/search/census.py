@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from shardsim.cost.streams import totals_of
 from shardsim.explore.search.groups import Groups, is_junction, tensors_of
 from shardsim.explore.search.prices import MOMENTS, Sharing
 from shardsim.program.graph import Program, Value
+from shardsim.program.scopes import scopes_of
 from shardsim.rules.op import Family, Op, Type
 
 
@@ -56,10 +56,7 @@ class Census:
         self.values: defaultdict[tuple[int, Type], Tally] = defaultdict(Tally)
         """Here `runs` counts trips to memory, outside the products."""
         # Any branch of a cond may turn out the costliest, so all of them count.
-        self._runs = {
-            scope: prod(1 if outer.trips is None else outer.trips for outer in scope.outwards())
-            for scope in kernels_of(program).scopes
-        }
+        self._runs = {scope: scope.most_runs for scope in scopes_of(program)}
         self._moments = self._count_values(overwriting)
         self._count_nodes()
 

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsim.cost.chips import Chip
-from shardsim.cost.flops import flops_of, local_shapes
 from shardsim.cost.network import Price, price_of
-from shardsim.cost.roofline import rate_of
-from shardsim.cost.sizes import bytes_of
+from shardsim.cost.roofline import work_of
 from shardsim.cost.streams import COMBINED_BYTES
 from shardsim.cost.topology import Placement
 from shardsim.layout.axes import Axes
@@ -75,10 +73,8 @@ class Prices:
 
     def of_work(self, op: Op, part: Partition) -> tuple[float, float]:
         """The seconds and FLOPs of a product."""
-        shapes = local_shapes(op, part)
-        size = sum(bytes_of(shape, kind.dtype) for shape, kind in zip(shapes, (*op.operands, *op.results)))
-        computing = flops_of(op, shapes, self.chip.tile) / rate_of(op, self.chip)
-        return max(computing, size * self.seconds_per_byte), flops_of(op, shapes, 1)
+        flops, computing, size = work_of(self.chip, op, part)
+        return max(computing, size * self.seconds_per_byte), flops
 
     def of_hops(self, hops: Hops, itemsize: int, is_awaited: bool, sharing: Sharing = ALONE) -> Terms:
         sending = overlapping = traffic = 0.0

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardsim.explore.search.candidates import Candidate, ranked
 from shardsim.explore.search.contest import Contest
-from shardsim.planning.step import format_bytes
+from shardsim.words import format_bytes
 
 
 class RunnerUp(NamedTuple):

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shardsim.cost.chip_files import ChipLike
+from shardsim.cost.chip_files import ChipLike, limited_chip
 from shardsim.cost.estimate import Estimate
 from shardsim.errors import ShardingError, ShardsimError
 from shardsim.explore.search.answer import Found
-from shardsim.explore.search.asking import limited_chip, meshes_to_try, shaped_like, traced_for
+from shardsim.explore.search.asking import meshes_to_try, shaped_like, traced_for
 from shardsim.explore.search.candidates import Score, ranked
 from shardsim.explore.search.constraints import short_spec, specs_by_site
 from shardsim.explore.search.contest import Contest
@@ -18,10 +18,10 @@ from shardsim.explore.search.task import Clock, Task
 from shardsim.garbage import collecting_rarely
 from shardsim.layout.mesh import Mesh, MeshLike
 from shardsim.planning.predict import predict
-from shardsim.planning.step import format_bytes
 from shardsim.program import annotations
 from shardsim.program.constraining import constrained, moved_to, retraced
 from shardsim.program.graph import Program
+from shardsim.words import format_bytes
 
 _MOST_PLACED = 4
 

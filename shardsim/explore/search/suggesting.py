@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from shardsim.cost.chip_files import ChipLike
+from shardsim.cost.chip_files import ChipLike, limited_chip
 from shardsim.errors import ShardsimError
-from shardsim.explore.search.asking import limited_chip, meshes_to_try, traced_for
+from shardsim.explore.search.asking import meshes_to_try, traced_for
 from shardsim.explore.search.candidates import Score
 from shardsim.explore.search.constraints import Constraint, specs_by_site
 from shardsim.explore.search.contest import Contest
@@ -23,11 +23,11 @@ from shardsim.planning.like_xla import plan_like_xla
 from shardsim.planning.plan import FORMAT_VERSION, Plan
 from shardsim.planning.predict import predict
 from shardsim.planning.resharding.routes import route
-from shardsim.planning.step import format_bytes
 from shardsim.program import annotations
 from shardsim.program.constraining import constrained
 from shardsim.program.graph import Pin, Value
 from shardsim.shown import Shown
+from shardsim.words import format_bytes
 
 _LEAST_SAVING = 0.01
 """Of the traffic at the start."""

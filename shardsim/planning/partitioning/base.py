@@ -33,6 +33,17 @@ class Partition:
     def owed_by(self, output: int) -> Axes:
         return self.owed[output] if self.owed else ()
 
+    def output_blocks(self, op: Op) -> Sequence[Shape]:
+        return self.blocks or [
+            block_shape(kind.shape, layout) for kind, layout in zip(op.results, self.outputs)
+        ]
+
+
+def with_hops(partitions: Sequence[Partition]) -> list[tuple[int, Partition]]:
+    """The few that change a layout, each with its index."""
+    busy = {part for part in set(partitions) if any(x.hops for x in (*part.inputs, *part.results))}
+    return [(index, part) for index, part in enumerate(partitions) if part in busy]
+
 
 MISCOMPILED = "this JAX's compiler gives wrong values for {}; JAX 0.12 gets it right"
 """A doubt for the few ops that `jit` is known to get wrong."""

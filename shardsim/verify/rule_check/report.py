@@ -8,6 +8,7 @@ from shardsim.planning.plan import FORMAT_VERSION
 from shardsim.planning.step import Tensors
 from shardsim.shown import Shown
 from shardsim.verify.rule_check.layouts import Claim
+from shardsim.words import first_of
 
 _MOST_SHOWN = 8
 
@@ -84,9 +85,8 @@ class RuleReport(Shown):
             f"{len(self.checked):,} answers run ({uneven:,} uneven)"
         )
         found = self.counterexample.lines() if self.counterexample else []
-        missed = [f"missed: {claim}" for claim in self.missed[:_MOST_SHOWN]]
-        more = [f"and {len(self.missed) - _MOST_SHOWN} more missed"] * (len(self.missed) > _MOST_SHOWN)
-        return "\n  ".join([head, *found, *missed, *more, *self.notes])
+        missed = first_of((f"missed: {claim}" for claim in self.missed), _MOST_SHOWN, "missed")
+        return "\n  ".join([head, *found, *missed, *self.notes])
 
 
 def _listed(tensors: Tensors) -> str:

@@ -96,6 +96,6 @@ class Trial:
         if not rule or not rule.shifted:
             return tensor.local_shape
         # An uneven factor is padded before it is flattened, so a block holds whole rows of it.
-        leading = [next((rule.sizes[f] for f in dim if rule.sizes[f] > 1), 1) for dim in rule.results[index]]
+        leading = [rule.sizes[rule.leading(dim)] for dim in rule.results[index]]
         rows = zip(tensor.shape, tensor.shards, leading)
         return tuple(math.ceil(lead / pieces) * size // lead for size, pieces, lead in rows)

@@ -4,9 +4,7 @@ from collections import Counter
 
 from shardsim.layout.tensor import Tensor
 from shardsim.planning.plan import Plan
-from shardsim.planning.step import format_bytes
 from shardsim.verify.report import Report
-from shardsim.views.blocks import plural
 from shardsim.views.moves import looks_same
 from shardsim.views.pictures.drawing import (
     WARNING,
@@ -20,6 +18,7 @@ from shardsim.views.pictures.drawing import (
     table,
 )
 from shardsim.views.pictures.tensors import draw_tensor, legend
+from shardsim.words import format_bytes, plural
 
 _MOST_LAYOUTS, _MOST_FLOWS = 3, 12
 _WORDS = {True: "✓ {} match", False: "✗ {} DIFFER", None: "? {} not compared"}

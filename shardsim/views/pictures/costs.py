@@ -7,10 +7,9 @@ import numpy as np
 from shardsim.cost.chips import Chip
 from shardsim.cost.estimate import Estimate
 from shardsim.cost.memory import Memory
-from shardsim.cost.units import format_seconds
-from shardsim.planning.step import format_bytes
 from shardsim.views.pictures.axes import Plot, Scale, bars
 from shardsim.views.pictures.drawing import ACCENT, INK, WARNING, Picture, beside, label, note, stacked
+from shardsim.words import format_bytes, format_seconds
 
 _WIDTH, _HEIGHT, _MOST_STRETCHES, _MOST_BARS = 720, 170, 360, 6
 

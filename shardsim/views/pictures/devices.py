@@ -2,8 +2,9 @@
 
 from shardsim.layout.axes import Axes
 from shardsim.layout.mesh import Mesh
-from shardsim.views.blocks import ON_COLOUR, abridged, colour_of, device_rows, plural
+from shardsim.views.blocks import ON_COLOUR, abridged, colour_of, device_rows
 from shardsim.views.pictures.drawing import INK, Drawing, Picture, beside, framed, label, note, stacked, table
+from shardsim.words import plural
 
 ACROSS, DOWN = "…", "⋮"
 _CHIP_HEIGHT = 20

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from shardsim.layout.axes import count
 from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import Tensor
-from shardsim.planning.step import Step, Tensors, format_bytes
+from shardsim.planning.step import Step, Tensors
 from shardsim.views.blocks import abridged, names
 from shardsim.views.moves import (
     AFTER,
@@ -34,6 +34,7 @@ from shardsim.views.pictures.drawing import (
     table,
 )
 from shardsim.views.pictures.tensors import draw_tensor, legend
+from shardsim.words import format_bytes, the_rest
 
 _MOST_TENSORS, _MOST_MOVES = 5, 8
 
@@ -46,7 +47,7 @@ def _captions(moves: Sequence[Move]) -> list[Drawing]:
             label(f"({move.number}) {collective.kind}", "bold", 11),
             note(format_bytes(collective.bytes_sent)),
         ]
-    return captions + [note(f"and {len(moves) - 3} more")] * (len(moves) > 3)
+    return captions + list(map(note, the_rest(len(moves), 3)))
 
 
 def _change(before: Tensor, after: Tensor, moves: Sequence[Move]) -> Drawing:
@@ -111,7 +112,7 @@ def step_picture(step: Step) -> Picture:
     flow = table(list(zip(*columns)), (8, 14))
     flow.line([(0, 20), (flow.width, 20)], opacity=0.25)
     explained = [_explained(move, mesh) for move in moves[:_MOST_MOVES]] or [label("Nothing is sent.")]
-    explained += [note(f"and {len(moves) - _MOST_MOVES} more collectives")] * (len(moves) > _MOST_MOVES)
+    explained += map(note, the_rest(len(moves), _MOST_MOVES, "collectives"))
     explained += [paragraph(f"Caution: {step.doubt}", 100)] if step.doubt else []
     explained += [note(WHY_SHARED)] * is_any_shared(step, moves)
     below = beside([draw_mesh(mesh, 8 if mesh.size <= 16 else 4), stacked(explained, 12)], 36)

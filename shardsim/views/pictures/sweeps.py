@@ -3,10 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from shardsim.cost.units import format_seconds
 from shardsim.explore.rows import Row, Sweep
 from shardsim.layout.mesh import Mesh
-from shardsim.planning.step import format_bytes
 from shardsim.views.pictures.axes import Plot, Scale
 from shardsim.views.pictures.drawing import (
     ACCENT,
@@ -20,6 +18,7 @@ from shardsim.views.pictures.drawing import (
     note,
     stacked,
 )
+from shardsim.words import format_bytes, format_seconds
 
 _WIDTH, _HEIGHT, _MOST_NAMED = 760, 380, 60
 Box = tuple[float, float, float, float]
