@@ -39,6 +39,17 @@ def test_generated_programs(seed):
     assert report.traffic_matches or plan.unknown, report
 
 
+@pytest.mark.parametrize("seed", [10052, 10394, 10982, 11707])
+def test_programs_that_the_oldest_compiler_gets_wrong_do_not_count_against_the_plan(seed):
+    """It loses the clamping of nested slices, and overwrites a stencil's input on one device."""
+    case = random_programs.generate(seed)
+    plan, report = checked(case)
+    assert not any("the plan" in difference.cause for difference in report.differences), report
+    inputs = list(map(jax.numpy.asarray, ss.random_inputs(plan)))
+    for got, op_by_op in zip(*map(jax.tree.leaves, (ss.run(plan, *inputs), case.fn(*inputs)))):
+        np.testing.assert_allclose(got, op_by_op, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("image", "kernel", "result"),
     [

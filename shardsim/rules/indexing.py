@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from shardsim.rules.op import Block, Family, Op, identity_of
@@ -28,8 +29,14 @@ def dynamic_slice(op: Op) -> Rule:
 
 @kernel_for("dynamic_slice")
 def _dynamic_slice_block(block: Block, operand: Any, *starts: Any) -> Any:
-    # Starts are clamped, so those of the dimensions that are taken in full become 0.
-    return block.op.bind(operand, *starts, slice_sizes=block.shapes[0])
+    sizes = block.shapes[0]
+    clamped = [_clamped(start, whole - size) for start, whole, size in zip(starts, operand.shape, sizes)]
+    return block.op.bind(operand, *clamped, slice_sizes=sizes)
+
+
+def _clamped(indices: Any, last: Any) -> Any:
+    """Not left to the op's own clamping, which JAX 0.10's compiler loses when it merges two slices."""
+    return jnp.clip(indices, 0, np.minimum(last, jnp.iinfo(indices.dtype).max).astype(indices.dtype))
 
 
 @rule_for("dynamic_update_slice", family=Family.DYNAMIC_UPDATE)
@@ -47,10 +54,9 @@ def _dynamic_update_block(block: Block, operand: Any, update: Any, *starts: Any)
     local, is_mine = list(starts), None
     for dim in shortened_dims(block.op):
         if block.is_split(0, dim):
-            start = jnp.clip(starts[dim], 0, block.op.shapes[0][dim] - update.shape[dim]).astype(jnp.int32)
+            start = _clamped(starts[dim], block.op.shapes[0][dim] - update.shape[dim]).astype(jnp.int32)
             start -= block.offset(0, dim)
             inside = (start >= 0) & (start < operand.shape[dim])
-            # Not left to the op's own clamping, which JAX 0.10's compiler can lose after a slice.
             local[dim] = jnp.where(inside, start, 0).astype(starts[dim].dtype)
             is_mine = inside if is_mine is None else is_mine & inside
     if is_mine is not None:  # the others write back what they hold
@@ -154,7 +160,7 @@ def _gather_block(block: Block, table: Any, indices: Any) -> Any:
     sizes = tuple(map(min, params["slice_sizes"], table.shape))
     slices = block.op.bind(
         table,
-        indices,
+        _clamped(indices, [table.shape[dim] - sizes[dim] for dim in lookup.indexed]),
         slice_sizes=sizes,
         unique_indices=False,
         indices_are_sorted=False,

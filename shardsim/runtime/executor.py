@@ -18,7 +18,7 @@ from shardsim.program.graph import Constant, Node, Region, Value
 from shardsim.program.rewriting import rewritten
 from shardsim.rules.op import Op, identity_of
 from shardsim.rules.opaque import TRACED_WHOLE
-from shardsim.runtime.moves import Mover
+from shardsim.runtime.moves import Mover, index_along
 
 Blocks = MutableMapping[object, Any]
 """Each value's block, and under (key, hop) what a hop has made of the block at that key."""
@@ -43,12 +43,12 @@ class DeviceBlock:
     def offset(self, tensor: int, dim: int) -> Any:
         layout = self.layouts[tensor]
         return (
-            self.mesh.index_along(layout[dim], self.position)
+            index_along(self.mesh, layout[dim], self.position)
             * block_shape(self.op.shapes[tensor], layout)[dim]
         )
 
     def is_first_partial(self) -> Any:
-        return self.mesh.index_along(self.owed, self.position) == 0
+        return index_along(self.mesh, self.owed, self.position) == 0
 
 
 class Executor:

@@ -24,6 +24,12 @@ _COMBINE: dict[str, Callable[..., jax.Array]] = {
 }
 
 
+def index_along(mesh: Mesh, axes: Axes, position: Any) -> jax.Array:
+    """A table lookup, which compiles to far less than the arithmetic would."""
+    table = mesh.index_along(axes, np.arange(mesh.size, dtype=np.int32))
+    return lax.dynamic_index_in_dim(table, position, keepdims=False, allow_negative_indices=False)
+
+
 class Mover:
     """Collectives run over the whole mesh with explicit groups, so sub-axes need nothing special."""
 
@@ -32,7 +38,7 @@ class Mover:
         self.position = lax.axis_index(self.names)
 
     def index(self, axes: Axes) -> Any:
-        return self.mesh.index_along(axes, self.position)
+        return index_along(self.mesh, axes, self.position)
 
     def over(self, axes: Axes) -> dict[str, Any]:
         return {"axis_name": self.names, "axis_index_groups": self.mesh.groups(axes).tolist()}
@@ -138,9 +144,12 @@ class Mover:
 
     def halo(self, hop: hops.Halo, x: jax.Array) -> jax.Array:
         view, size, piece = hop.view, x.shape[hop.dim], self.index(hop.axes)
-        dilated = view.start + piece * view.step + jnp.arange(view.width)
-        wanted = dilated % hop.length if view.is_cyclic else dilated // view.dilation
-        wanted = jnp.where((dilated % view.dilation == 0) & (wanted >= 0) & (wanted < hop.length), wanted, -1)
+        wanted = view.start + piece * view.step + jnp.arange(view.width)
+        if view.is_cyclic:
+            wanted %= hop.length
+        elif view.dilation > 1:
+            wanted = jnp.where(wanted % view.dilation == 0, wanted // view.dilation, -1)
+        wanted = jnp.where(wanted < hop.length, wanted, -1)
         seen = _taken(
             x, wanted - (0 if hop.is_whole else piece * size), hop.dim, identity_of(hop.padding, x.dtype)
         )
@@ -168,10 +177,10 @@ def resized(x: jax.Array, dim: int, size: int) -> jax.Array:
 
 def _taken(x: jax.Array, positions: jax.Array, dim: int, otherwise: jax.Array) -> jax.Array:
     """The elements at `positions` along `dim`, and `otherwise` where those lie outside `x`."""
-    is_inside = (positions >= 0) & (positions < x.shape[dim])
+    nearest = jnp.clip(positions, 0, x.shape[dim] - 1)  # JAX 0.10's compiler can lose a lookup's own clipping
     return jnp.where(
-        jnp.expand_dims(is_inside, range(1, x.ndim - dim)),
-        jnp.take(x, positions, dim, mode="clip"),
+        jnp.expand_dims(nearest == positions, range(1, x.ndim - dim)),
+        jnp.take(x, nearest, dim, mode="clip"),
         otherwise,
     )
 

@@ -20,14 +20,15 @@ from shardsim.private import IndivisibleError, nothing_cached
 from shardsim.runtime.arrays import put
 from shardsim.runtime.devices import on_mesh
 from shardsim.runtime.hosts import on_host
+from shardsim.runtime.run import UNFUSED
 from shardsim.verify.hlo import HloError, Module, parse_module
 from shardsim.verify.hlo_devices import read_sharding
 
 Specs = Sequence[PartitionSpec | None]
 """None leaves the choice to XLA."""
 
-# Machine code is run once at most, so it need not be fast. Uncombined all-reduces keep their sources.
-_QUICKLY_ON_CPU: dict[str, Any] = {
+# For the CPU. Machine code is run once at most, so it need not be fast. Uncombined sums keep their lines.
+_QUICKLY: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
     "xla_disable_hlo_passes": "cpu-all-reduce-combiner",
@@ -62,6 +63,7 @@ def compile_on(
     in_specs: Specs,
     out_specs: Specs | None = None,
     keep_layouts: bool = False,
+    is_fused: bool = True,
 ) -> Compiled:
     """`function` takes arrays and returns a list of them."""
 
@@ -79,7 +81,7 @@ def compile_on(
         )
         for kind, sharding in zip(types, shardings(in_specs))
     ]
-    options = _QUICKLY_ON_CPU if mesh.devices.flat[0].platform == "cpu" else {}
+    options = _QUICKLY | ({} if is_fused else UNFUSED) if mesh.devices.flat[0].platform == "cpu" else {}
     with on_mesh(mesh), nothing_cached(), _blaming_xla():
         jitted = jax.jit(checked, out_shardings=out_specs and shardings(out_specs), keep_unused=True)
         lowered = jitted.lower(*abstract)

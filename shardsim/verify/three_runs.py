@@ -1,7 +1,7 @@
 """Runs a program on one device, from its plan, and as XLA shards it, and finds where they part."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -54,17 +54,27 @@ def compare_values(
         report.note(
             f"XLA's own sharded program fails to run, so only the plan's values are compared: {error}"
         )
-    for name, results in runs.items():
-        found = [
-            (i, text)
-            for i, row in enumerate(zip(results, expected, allowed))
-            if (text := values.mismatch(*row))
-        ]
-        if found:
-            source = _first_in_plan(xla, inputs) if name == "the plan" else _first_in_xla(xla, inputs)
-            cause = f"under {name}, output {found[0][0]} {found[0][1]} from the result on one device"
-            report.differences.insert(0, Difference("values", cause, source or PlanStep(plan, -1).source))
+    faults = _faults(runs, expected, allowed)
+    if faults:
+        unfused = _one_device(report, xla, is_fused=False)(inputs)
+        if any(values.distance(*pair) > most for *pair, most in zip(unfused, expected, allowed)):
+            report.note("XLA's fused code is wrong on one device, so the reference there was run op by op.")
+            faults = _faults(runs, unfused, allowed)
+    for name, fault in faults.items():
+        source = _first_in_plan(xla, inputs) if name == "the plan" else _first_in_xla(xla, inputs)
+        cause = f"under {name}, {fault} from the result on one device"
+        report.differences.insert(0, Difference("values", cause, source or PlanStep(plan, -1).source))
     report.values_match = not any(difference.what == "values" for difference in report.differences)
+
+
+def _faults(runs: Mapping[str, Arrays], expected: Arrays, allowed: Sequence[float]) -> dict[str, str]:
+    """For each run that is wrong, how its first wrong output differs."""
+    faults: dict[str, str] = {}
+    for name, results in runs.items():
+        for index, row in enumerate(zip(results, expected, allowed)):
+            if name not in faults and (text := values.mismatch(*row)):
+                faults[name] = f"output {index} {text}"
+    return faults
 
 
 def _alone(xla: XlaProgram) -> tuple[jax.sharding.Mesh, Traced]:
@@ -79,7 +89,9 @@ def _alone(xla: XlaProgram) -> tuple[jax.sharding.Mesh, Traced]:
     return one, again
 
 
-def _one_device(report: Report, xla: XlaProgram) -> Callable[[Arrays], list[np.ndarray]]:
+def _one_device(
+    report: Report, xla: XlaProgram, is_fused: bool = True
+) -> Callable[[Arrays], list[np.ndarray]]:
     graph, traced = xla.plan.graph, xla.program.traced
     if graph:
         return lambda inputs: list(map(on_host, graph(*inputs)))
@@ -90,15 +102,19 @@ def _one_device(report: Report, xla: XlaProgram) -> Callable[[Arrays], list[np.n
             "The function names its mesh or uses shard_map, so the reference runs replicated on that mesh."
         )
     mesh, traced = (xla.mesh, traced) if is_tied else _alone(xla)
-    compiled = _unsharded(mesh, rewriting.unconstrained(traced), xla, len(xla.out_specs))
+    compiled = _unsharded(mesh, rewriting.unconstrained(traced), xla, len(xla.out_specs), is_fused)
     return lambda inputs: list(map(on_host, compiled.run(inputs)))
 
 
 def _unsharded(
-    mesh: jax.sharding.Mesh, function: Callable[..., Any], xla: XlaProgram, results: int
+    mesh: jax.sharding.Mesh,
+    function: Callable[..., Any],
+    xla: XlaProgram,
+    results: int,
+    is_fused: bool = False,
 ) -> Compiled:
     in_specs = xla.in_specs if mesh.explicit_axes else [PartitionSpec()] * len(xla.types)
-    return compile_on(mesh, function, xla.types, in_specs, [PartitionSpec()] * results)
+    return compile_on(mesh, function, xla.types, in_specs, [PartitionSpec()] * results, is_fused=is_fused)
 
 
 def _allowances(
