@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from random_programs import array
+from random_programs import array, generate
 
 import shardsim as ss
 
@@ -133,6 +133,14 @@ def on_old_jax(*case):
 def test_what_would_abort_the_process_is_refused_with_its_line(fn, shapes, specs, cause):
     plan = ss.predict(fn, *(array(*shape) for shape in shapes), mesh="4x2", in_specs=specs)
     with pytest.raises(ss.CompileError, match=f"{cause}.* at test_check_edges.py"):
+        ss.check(plan)
+
+
+@pytest.mark.skipif(IS_OLD, reason="JAX 0.10 compiles it")
+def test_a_gather_that_aborts_while_xla_weighs_its_options_is_refused():
+    case = generate(11430)
+    plan = ss.predict(case.fn, *case.args, mesh=case.mesh, in_specs=case.in_specs)
+    with pytest.raises(ss.CompileError, match="coprime"):
         ss.check(plan)
 
 

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from shardsim.errors import CompileError
 from shardsim.layout.axes import ceil_div, count, shards
 from shardsim.layout.mesh import Mesh
+from shardsim.planning.partitioning.lookup import hops_weighed
 from shardsim.planning.plan import Plan
-from shardsim.planning.resharding.hops import Halo, Permute
+from shardsim.planning.resharding.held import Held
+from shardsim.planning.resharding.hops import Halo, Hop, Permute
 from shardsim.program.graph import Node
 from shardsim.rules.op import Family
 from shardsim.rules.registry import JAX_VERSION
@@ -37,8 +39,7 @@ def require_safe_names(mesh: Mesh) -> None:
 def _hazards(plan: Plan) -> Iterator[tuple[Node, str, str]]:
     """Each node, what is wrong with it, and the way around."""
     nodes = plan.program.nodes
-    for transfer in () if _IS_OLD else plan.traffic.transfers:
-        hop, node = transfer.message.hop, nodes[transfer.node]
+    for node, hop in () if _IS_OLD else _reshards(plan):
         # Products are spared, since XLA partitions them on plain arrays of devices.
         is_product = node.op.family in (Family.DOT, Family.CONVOLUTION)
         if isinstance(hop, Permute) and hop.is_reordering and not is_product:
@@ -58,6 +59,17 @@ def _hazards(plan: Plan) -> Iterator[tuple[Node, str, str]]:
                 "a grouped convolution with its features split in this way",
                 "Keep them whole, or use JAX 0.12",
             )
+
+
+def _reshards(plan: Plan) -> Iterator[tuple[Node, Hop]]:
+    """Those that happen, and those that XLA only tries out for a gather."""
+    nodes = plan.program.nodes
+    yield from ((nodes[transfer.node], transfer.message.hop) for transfer in plan.traffic.transfers)
+    for node in dict(zip(plan.partitions, nodes)).values():
+        if node.op.family is Family.GATHER and not node.manual and not any(0 in x for x in node.op.shapes):
+            layouts = map(plan.layout_of, (*node.inputs, *node.outputs))
+            held = [Held(*pair, plan.mesh.spanning_axes) for pair in zip(node.op.shapes, layouts)]
+            yield from ((node, hop) for hop in hops_weighed(node.op, *held))
 
 
 def _starts_past_its_data(plan: Plan, node: Node, pads: dict[int, Node]) -> bool:

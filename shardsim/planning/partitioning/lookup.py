@@ -8,7 +8,7 @@ from shardsim.layout.axes import Layout, count, deal, joined, replicated, shards
 from shardsim.planning.partitioning.base import Outcome, Partition, handles
 from shardsim.planning.resharding.grouping import Grouping, combined, retiled
 from shardsim.planning.resharding.held import Held
-from shardsim.planning.resharding.hops import ALL_GATHER, ALL_REDUCE, Hops
+from shardsim.planning.resharding.hops import ALL_GATHER, ALL_REDUCE, Hop, Hops
 from shardsim.rules.indexing import SCATTERS, Lookup, lookup_of
 from shardsim.rules.op import Family, Op
 from shardsim.rules.registry import JAX_VERSION
@@ -70,6 +70,15 @@ def _solve(access: Access) -> Outcome:
     )
     costs = [_cost(access, method(access, _replicated)) for method in methods]
     return methods[costs.index(min(costs))](access, _solve) or _replicated(access)
+
+
+def hops_weighed(gather: Op, table: Held, indices: Held, result: Held) -> list[Hop]:
+    """Those of each method that XLA builds in order to price it."""
+    access = Access(table, indices, result, lookup_of(gather))
+    outcomes = (method(access, _replicated) for method in (_along_windows, _along_table, _along_picks))
+    return [
+        hop for outcome in outcomes if outcome for x in (*outcome.inputs, outcome.result) for hop in x.hops
+    ]
 
 
 def _cost(access: Access, outcome: Outcome | None) -> tuple[float, float]:
