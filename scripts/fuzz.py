@@ -24,8 +24,7 @@ import shardsim as ss
 
 # Compiling takes most of the time, and the speed of the compiled code does not matter here.
 QUICKLY = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-os.environ.setdefault("XLA_FLAGS", QUICKLY + OLD_EMITTERS)
+os.environ.setdefault("XLA_FLAGS", QUICKLY)
 
 COUNT = flags.DEFINE_integer("count", 200, "How many programs.", lower_bound=1)
 FIRST = flags.DEFINE_integer("first", 0, "The first seed.", lower_bound=0)

@@ -144,6 +144,15 @@ def test_a_gather_that_aborts_while_xla_weighs_its_options_is_refused():
         ss.check(plan)
 
 
+def test_batched_solves_on_every_device_do_not_hang():
+    def solve(a, b):
+        return jnp.linalg.solve(a + 48 * jnp.eye(48), b)
+
+    plan = ss.predict(solve, *[array(64, 48, 48)] * 2, mesh="8", in_specs=P(None, "x"))
+    report = ss.check(plan)
+    assert report.values_match and any("can hang" in note for note in report.notes) is IS_OLD, report
+
+
 def test_a_pad_that_cuts_whole_gaps_is_not_refused():
     assert ss.check(
         ss.predict(lambda x: lax.pad(x, 0.0, [(-2, 3, 1)]), array(8), mesh="4", in_specs=P("x"))

@@ -10,6 +10,7 @@ from shardsim.program.graph import Node, Program, Value
 from shardsim.rules.op import Family, Op
 
 _RENAMING = (Family.RESHAPE, Family.TRANSPOSE, Family.CONSTRAINT)
+_PASSING = ("capture", "shard_map_in", "shard_map_out", "optimization_barrier")
 _CUTTING = (Family.SLICE, Family.DYNAMIC_SLICE)
 _FUSIBLE = (Family.ELEMENTWISE, Family.BROADCAST, Family.CONCATENATE, Family.REVERSE, Family.ROLL)
 _ABSORBING = (*_FUSIBLE, Family.REDUCE, Family.ARG_REDUCE, Family.DYNAMIC_UPDATE, Family.GATHER)
@@ -73,7 +74,7 @@ def is_rename(op: Op) -> bool:
     if op.name == "reduce_precision":  # remat marks what it saves by rounding it to its own format
         own = jnp.finfo(op.results[0].dtype)
         return (op.params["exponent_bits"], op.params["mantissa_bits"]) == (own.nexp, own.nmant)
-    return op.family in _RENAMING or op.name in ("shard_map_in", "shard_map_out", "optimization_barrier")
+    return op.family in _RENAMING or op.name in _PASSING
 
 
 def is_cut(op: Op) -> bool:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from shardsim.cost.memory import Memory
 
 FORMAT_VERSION = 1
-_PLUMBING = ("carry", "output")
+_PLUMBING = ("capture", "carry", "output")
 
 
 @dataclass(eq=False, repr=False)

@@ -7,6 +7,7 @@ from shardsim.planning.traffic import Transfer
 _WANTED_BY = {
     "sharding_constraint": "the constraint asks for",
     "output": "the function returns",
+    "capture": "the loop reads",
     "carry": "the loop or branch passes on",
 }
 

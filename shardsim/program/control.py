@@ -35,6 +35,16 @@ def _control(
     return node.outputs
 
 
+def _captured(low: Lowering, operands: Operands) -> Operands:
+    """What a loop reads from outside. If that has a given layout, Shardy lets the loop's copy gain axes."""
+    copies = {
+        x: low.add_node(low.op("capture", [x], [low.type_of(x)], {}), [x]).outputs[0]
+        for x in dict.fromkeys(operands)
+        if low.is_annotated(x)
+    }
+    return [copies.get(x, x) for x in operands]
+
+
 def _loop(
     low: Lowering, name: str, initial: Operands, test: Body, body: Body, trips: int | None, captured: Operands
 ) -> Operands:
@@ -55,6 +65,7 @@ def _loop(
 def _while(low: Lowering, equation: Any, operands: Operands) -> Operands:
     params = equation.params
     tested, captured = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    operands = [*_captured(low, operands[:captured]), *operands[captured:]]
 
     def each_goes_on(carries: Operands) -> Operands:
         return low.inline(params["cond_jaxpr"], [*operands[:tested], *carries])
@@ -94,26 +105,27 @@ def _scan(low: Lowering, equation: Any, operands: Operands) -> Operands:
     trips = 0 if unroll >= length and params["unroll"] != 1 else length // unroll
     stacked = [type_of(var) for var in equation.outvars[held:]]
 
-    def once(carries: Operands, row: Operands) -> Operands:
+    def once(carries: Operands, row: Operands, consts: Operands) -> Operands:
         return low.inline(params["jaxpr"], [*consts, *carries, *row])
 
-    def unrolled(carries: Operands, rows: Operands, count: int) -> Operands:
+    def unrolled(carries: Operands, rows: Operands, count: int, consts: Operands = consts) -> Operands:
         outputs: list[Operands] = [()] * count
         for index in reversed(range(count)) if reverse else range(count):
-            results = once(carries, [low.expand(_row, [x], index=index)[0] for x in rows])
+            results = once(carries, [low.expand(_row, [x], index=index)[0] for x in rows], consts)
             carries, outputs[index] = results[:held], results[held:]
         return [*carries, *(low.expand(_stack, column)[0] for column in zip(*outputs))]
 
     def looped(carries: Operands, rows: Operands) -> Operands:
         lead = (trips,) if unroll == 1 else (trips, unroll)
         rows = [low.reshape(x, (*lead, *low.type_of(x).shape[1:])) for x in rows]
+        fixed, rows = _captured(low, consts), _captured(low, rows)
         empty = [low.expand(_zeros, [], shape=(*lead, *y.shape[1:]), dtype=y.dtype)[0] for y in stacked]
 
         def body(state: Operands) -> Operands:
             counter, index = low.expand(_count, state[:1], last=trips - 1 if reverse else None)
             row = [low.expand(_read_row, [x, index])[0] for x in rows]
             carries = state[1 : 1 + held]
-            results = once(carries, row) if unroll == 1 else unrolled(carries, row, unroll)
+            results = once(carries, row, fixed) if unroll == 1 else unrolled(carries, row, unroll, fixed)
             written = [
                 low.expand(_write_row, [*pair, index])[0] for pair in zip(state[1 + held :], results[held:])
             ]
@@ -123,7 +135,7 @@ def _scan(low: Lowering, equation: Any, operands: Operands) -> Operands:
             return low.apply(*_below(low, state[0], trips))
 
         initial = [low.literal(0, _INDEX), *carries, *empty]
-        _, *final = _loop(low, "scan", initial, test, body, trips, [*consts, *rows])
+        _, *final = _loop(low, "scan", initial, test, body, trips, [*fixed, *rows])
         return [
             *final[:held],
             *(low.reshape(y, (trips * unroll, *t.shape[1:])) for y, t in zip(final[held:], stacked)),

@@ -89,6 +89,15 @@ class Lowering(Builder):
         is_seen = node and node.op.name == name and _function_of(node.origin) is _function_of(self.origin)
         return node if is_seen else None
 
+    def is_annotated(self, operand: Operand) -> bool:
+        """An array that is an argument or is constrained, with no call between that and here."""
+        if not isinstance(operand, int) or not self.types[operand].shape:
+            return False
+        caller = _function_of(self.origin)
+        if producer := self.producers.get(operand):
+            return operand in self.pins and _function_of(producer.origin) is caller
+        return self.homes[operand] is self.top and not (caller and caller.equation)
+
     def indices_in(self, *operands: Operand) -> tuple[int, ...] | None:
         """The values end to end, if all are constant integers or short vectors of them."""
         found: list[int] = []

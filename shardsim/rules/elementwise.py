@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from shardsim.rules.op import Block, Family, Op
-from shardsim.rules.registry import kernel_for, rule_for
+from shardsim.rules.registry import JAX_VERSION, kernel_for, rule_for
 from shardsim.rules.rule import Rule, make_rule
 
 ELEMENTWISE = """
@@ -56,6 +56,20 @@ def reinterpret(op: Op) -> Rule:
 @rule_for(*LINEAR_ALGEBRA, family=Family.BY_RULE)
 def matrix_function(op: Op) -> Rule:
     return batched(op, len(op.shapes[0]) - LINEAR_ALGEBRA[op.name])
+
+
+@kernel_for(*LINEAR_ALGEBRA)
+def _matrix_block(block: Block, *operands: Any) -> Any:
+    """On JAX 0.10's CPU, devices that each spread a batch over the threads can all wait for one another."""
+    if JAX_VERSION >= (0, 11):
+        return block.op.bind(*operands)
+
+    def one_by_one(*operands: Any) -> Any:
+        if operands[0].ndim == LINEAR_ALGEBRA[block.op.name]:
+            return block.op.bind(*operands)
+        return lax.map(lambda row: one_by_one(*row), operands)
+
+    return lax.platform_dependent(*operands, cpu=one_by_one, default=block.op.bind)
 
 
 @rule_for("fft", family=Family.FFT)

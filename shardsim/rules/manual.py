@@ -19,13 +19,14 @@ COLLECTIVES = {
 
 
 @rule_for("sharding_constraint", family=Family.CONSTRAINT)
+@rule_for("capture", family=Family.ELEMENTWISE)
 @rule_for("carry", "output", "optimization_barrier", family=Family.HANDOVER)
 def identity(op: Op) -> Rule:
     dims = range(len(op.shapes[0]))
     return make_rule([dims], [dims], op.shapes)
 
 
-@kernel_for("sharding_constraint", "carry", "output", "shard_map_in", "shard_map_out")
+@kernel_for("sharding_constraint", "capture", "carry", "output", "shard_map_in", "shard_map_out")
 def _same_block(block: Block, operand: Any) -> Any:
     return operand
 

@@ -1,4 +1,4 @@
-"""Recognises the programs on which XLA aborts the whole process, so that it is never given them."""
+"""Recognises the programs on which XLA aborts or hangs the whole process, so that it is never given them."""
 
 import math
 import re
@@ -12,10 +12,12 @@ from shardsim.planning.plan import Plan
 from shardsim.planning.resharding.held import Held
 from shardsim.planning.resharding.hops import Halo, Hop, Permute
 from shardsim.program.graph import Node
+from shardsim.rules.elementwise import LINEAR_ALGEBRA
 from shardsim.rules.op import Family
 from shardsim.rules.registry import JAX_VERSION
 
 _IS_OLD = JAX_VERSION < (0, 11)
+_LEAST_WORK_TO_SPREAD = 50_000
 _REPLICATE = "Constrain that dimension of its operand and result to be whole"
 
 
@@ -34,6 +36,17 @@ def require_safe_names(mesh: Mesh) -> None:
     for name in mesh.axis_names:
         if found := re.search(r"[^\0-\x7f]|\\" if _IS_OLD else "['\"{]", name):
             raise CompileError(f"This JAX cannot compile with {found[0]!r} in axis name {name!r}. Rename it.")
+
+
+def may_hang_on_cpu(plan: Plan) -> bool:
+    """Old XLA spreads a large batch of matrices over threads that the other devices may be holding."""
+    for node, part in zip(plan.program.nodes, plan.partitions) if _IS_OLD and plan.mesh.size > 1 else ():
+        if LINEAR_ALGEBRA.get(node.op.name) == 2:
+            blocks = [held.block for held in part.inputs]
+            work = max(map(math.prod, blocks)) * max(blocks[0][-2:])
+            if math.prod(blocks[0][:-2]) > 1 and work >= _LEAST_WORK_TO_SPREAD:
+                return True
+    return False
 
 
 def _hazards(plan: Plan) -> Iterator[tuple[Node, str, str]]:

@@ -150,7 +150,13 @@ def _parted_layouts(plan: Plan, tags: Sequence[int | None], module: Module) -> t
     differences, compared = [], 0
     read = {value for node in plan.program.nodes for value in node.inputs}
     for tag, node in zip(tags, plan.program.nodes):
-        is_edge = node.regions or node.op.name in ("output", "carry", "shard_map_in", "shard_map_out")
+        is_edge = node.regions or node.op.name in (
+            "output",
+            "capture",
+            "carry",
+            "shard_map_in",
+            "shard_map_out",
+        )
         for value in node.outputs if tag is not None and not is_edge else ():
             if value in read and (found := theirs.get((tag or 0, plan.program.types[value].shape))):
                 compared += 1

@@ -20,12 +20,13 @@ from shardsim.program.tracing import trace
 from shardsim.runtime.devices import Placement
 from shardsim.runtime.hosts import from_every_device, on_host
 from shardsim.runtime.run import Runner, tapped
-from shardsim.verify import memory, reference, values
+from shardsim.verify import aborts, memory, reference, values
 from shardsim.verify.compiler import Compiled, compile_on
 from shardsim.verify.plans import XlaProgram
 from shardsim.verify.report import Difference, Report
 
 Arrays = Sequence[Any]
+_PLAN_ALONE = "XLA's own sharded program {}, so only the plan's values are compared."
 
 
 def compare_values(
@@ -48,12 +49,13 @@ def compare_values(
         )
     allowed = _allowances(plan, inputs, expected, alone)
     runs = {"the plan": runner.padded_results(inputs)}
-    try:
-        runs["XLA's own sharded program"] = compiled.run(inputs)
-    except jax.errors.JaxRuntimeError as error:
-        report.note(
-            f"XLA's own sharded program fails to run, so only the plan's values are compared: {error}"
-        )
+    if placement.is_cpu and aborts.may_hang_on_cpu(plan):
+        report.note(_PLAN_ALONE.format("can hang on batches of matrices in this JAX"))
+    else:
+        try:
+            runs["XLA's own sharded program"] = compiled.run(inputs)
+        except jax.errors.JaxRuntimeError as error:
+            report.note(f"{_PLAN_ALONE.format('fails to run')} {error}")
     faults = _faults(runs, expected, allowed)
     if faults:
         unfused = _one_device(report, xla, is_fused=False)(inputs)

@@ -97,3 +97,13 @@ def ragged_and_sparse_products():
 
     args = array(32, 16), array(2, 16, 8), array(64), array(64, 2, dtype="i4")
     return products, args, (P(None, "model"), P(None, "model"), P("data"), P("data"))
+
+
+@case
+def scan_over_a_stack_split_by_layer():
+    """The loop's own copy of the stack takes the axis that its rows need, before it is gathered."""
+
+    def layers(x, stack):
+        return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, stack)[0]
+
+    return layers, (array(12, 24), array(4, 24, 24)), (P(None, "y"), P("x")), {"x": 2, "y": 2}
