@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardsim.layout.axes import Layout, nameable
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.partitioning import Partition, dot, partition
+from shardsim.planning.partitioning.base import PRODUCTS
 from shardsim.planning.plan import Plan
 from shardsim.planning.propagation.rounds import propagate
 from shardsim.planning.resharding.held import Held
@@ -19,6 +20,7 @@ class _Kind(NamedTuple):
 
     node: Node
     is_uniform: tuple[bool, ...]
+    is_product: tuple[bool, ...]
 
 
 def plan_like_xla(
@@ -71,16 +73,20 @@ class _Partitioner:
         devices = tuple(axis for axis in mesh.spanning_axes if axis.name not in taken)
         manual = tuple(axis for axis in mesh.axes if axis.name in taken)
         tensors = []
-        for (shape, dtype), number, is_uniform in zip((*op.operands, *op.results), numbers, kind.is_uniform):
-            held = Held(shape, self.layouts[number], devices, dtype.itemsize, is_uniform, manual=manual)
+        rows = zip((*op.operands, *op.results), numbers, kind.is_uniform, kind.is_product)
+        for (shape, dtype), number, is_uniform, is_product in rows:
+            layout = self.layouts[number]
+            held = Held(
+                shape, layout, devices, dtype.itemsize, is_uniform, manual=manual, is_mixed=is_product
+            )
             tensors.append(
                 held.to(self.read_as[number])._replace(stops=()) if number in self.read_as else held
             )
         operands, results, changed = tensors[: len(op.operands)], tensors[len(op.operands) :], None
-        if op.family is Family.DOT and (layout := dot.layout_before_reshard(op, operands, results[0])):
+        if op.family is Family.DOT and (own := dot.layout_before_reshard(op, operands, results[0])):
             changed = len(self.layouts)
-            self.layouts.append(layout)
-            self.read_as[changed], results = results[0].layout, [results[0]._replace(layout=layout)]
+            self.layouts.append(own)
+            self.read_as[changed], results = results[0].layout, [results[0]._replace(layout=own)]
         given = [self.layouts[number] for number in numbers[: len(operands)]]
         return partition(op, operands, results).starting_from(given), changed
 
@@ -105,14 +111,17 @@ def _readers(program: Program) -> tuple[list[_Kind], list[tuple[int, Callable[..
     uniform |= {
         n.outputs[0] for n in program.nodes if n.op.name == "broadcast_in_dim" and not n.op.operands[0].shape
     }
+    products = {node.outputs[0]: node.scope for node in program.nodes if node.op.family in PRODUCTS}
     numbered: dict[object, int] = {}
     kinds: list[_Kind] = []
     readers = []
     for node in program.nodes:
         is_uniform = tuple(map(uniform.__contains__, node.inputs))
-        kind = numbered.setdefault((node.op, node.manual, is_uniform), len(numbered))
+        is_product = tuple([products.get(value) is node.scope for value in node.inputs])
+        kind = numbered.setdefault((node.op, node.manual, is_uniform, is_product), len(numbered))
         if kind == len(kinds):
-            kinds.append(_Kind(node, is_uniform + (False,) * len(node.outputs)))
+            neither = (False,) * len(node.outputs)
+            kinds.append(_Kind(node, is_uniform + neither, is_product + neither))
         slots = [program.slots[value] for value in node.inputs + node.outputs]
         # The first is repeated, since itemgetter gives a tuple only for two or more.
         readers.append((kind, operator.itemgetter(slots[0], *slots) if slots else _nothing, node))

@@ -52,6 +52,10 @@ Handler = Callable[[Op, Sequence[Held], Sequence[Held]], Partition]
 """Takes the op, its operands as they are given, and its results as they are wanted."""
 _HANDLERS: dict[Family, Handler] = {}
 
+PRODUCTS = Family.DOT, Family.CONVOLUTION
+"""Newer XLA holds layouts by axis names, but those of these results by device numbers."""
+_ASKING_BY_NUMBER = Family.WINDOW, Family.REVERSE, Family.RESHAPE, Family.SCATTER
+
 
 def handles(*families: Family) -> Callable[[Function], Function]:
     def register(handler: Function) -> Function:
@@ -67,6 +71,10 @@ def partition(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Parti
         return Partition(operands, [result.layout for result in wanted], wanted)
     # There is nothing to gain by splitting an empty tensor, and every handler would have to mind it.
     is_empty = any(0 in shape for shape in op.shapes)
+    if op.family in PRODUCTS:  # they number whatever they are given
+        operands = [x._replace(is_mixed=False) for x in operands]
+    elif op.family in _ASKING_BY_NUMBER:
+        operands = [x._replace(is_mixed=not x.is_mixed) for x in operands]
     return (on_every_device if is_empty else _HANDLERS[op.family])(op, operands, wanted)
 
 

@@ -119,7 +119,7 @@ def _in_groups(
 
 def _delivered(outcome: Outcome, access: Access) -> Outcome:
     """Newer XLA names the axes of the wanted layout, but numbers the devices of what comes out of groups."""
-    return outcome._replace(result=outcome.result.to(access.wanted.layout, is_mixed=True))
+    return outcome._replace(result=outcome.result._replace(is_mixed=True).to(access.wanted.layout))
 
 
 def _along_batch(access: Access, solve: Solver) -> Outcome | None:

@@ -33,7 +33,7 @@ def with_views(
     unsplit = whole_on(layout, views)
     is_whole = tensor.layout == unsplit or (bool(views) and not any(tensor.layout))
     if not is_whole:
-        tensor = tensor.to(layout, is_mixed=True)
+        tensor = tensor.to(layout)
         is_whole = not all(
             view.is_cyclic or dim in active or is_worth_it(view, tensor.block[dim], count(layout[dim]))
             for dim, view in views.items()
@@ -69,9 +69,7 @@ def _window(op: Op, operands: Sequence[Held], wanted: Sequence[Held]) -> Partiti
     if not op.rule.whole:
         return computed_as([_windowed(op, operands[0], layout), *operands[1:]], [layout], wanted)
     working = whole_on(layout, op.rule.whole)
-    inputs = [
-        x if not x.shape or x.layout == working else x.to(layout, is_mixed=True).to(working) for x in operands
-    ]
+    inputs = [x if not x.shape or x.layout == working else x.to(layout).to(working) for x in operands]
     found = computed_as(inputs, [working] * len(wanted), wanted)
     # XLA's own blocks are only ever their share of the windows, so the whole is not there to be reused.
     return dataclasses.replace(found, results=[result._replace(stops=()) for result in found.results])

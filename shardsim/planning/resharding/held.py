@@ -37,6 +37,8 @@ class Held(NamedTuple):
     """Each layout that it has left, and how many hops it had made by then."""
     manual: Axes = ()
     """The axes that an enclosing `shard_map` has taken over. They are not among `devices`."""
+    is_mixed: bool = False
+    """Of its layout and the next that it is asked for, XLA names the axes of one and numbers the other."""
 
     @property
     def block(self) -> Shape:
@@ -71,7 +73,7 @@ class Held(NamedTuple):
     def then(self, *hops: Hop) -> "Held":
         return self._replace(hops=(*self.hops, *hops), stops=()) if hops else self
 
-    def to(self, layout: Layout, is_mixed: bool = False) -> "Held":
+    def to(self, layout: Layout) -> "Held":
         if layout == self.layout:
             return self
         if self.is_uniform:
@@ -79,10 +81,10 @@ class Held(NamedTuple):
         if self.stops and self.stops[-1][0] == layout:  # XLA remembers where it came from
             return self._replace(layout=layout, hops=self.hops[: self.stops[-1][1]], stops=self.stops[:-1])
         groups = tuple([(grouping.axes, grouping.devices) for grouping in self.groupings])
-        is_mixed = is_mixed and not groups and JAX_VERSION >= (0, 11)
+        is_mixed = self.is_mixed and not groups and JAX_VERSION >= (0, 11)
         hops = (*self.hops, *route(self.shape, self.layout, layout, self.devices, groups, is_mixed))
         stops = (*self.stops, (self.layout, len(self.hops)))
-        return self._replace(layout=layout, hops=hops, stops=stops)
+        return self._replace(layout=layout, hops=hops, stops=stops, is_mixed=False)
 
     def unshared(self, purpose: str, kind: type[Hop] = Hop) -> "Held":
         """With its hops of this `kind` made anew, even if another op has made the same ones."""
