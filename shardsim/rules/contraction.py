@@ -48,6 +48,8 @@ def convolution(op: Op) -> Rule:
         left = image[dim]
         parts = [("windows", result[dim], None, dim), ("window", kernel[dim], dim, None)]
         for kind, size, *dims in parts if result[dim] >= kernel[dim] else reversed(parts):
+            if left == 1 and JAX_VERSION >= (0, 11):  # it still counts towards its own tensor's size
+                factor(("alone", dim), size, None, *dims)
             factor((kind, dim), min(left, size), dim, *dims)
             left //= max(min(left, size), 1)
     factor("feature groups", feature_groups, 1, 0, 1)
@@ -57,6 +59,7 @@ def convolution(op: Op) -> Rule:
     reduced = ["in", *(("window", dim) for dim in spatial)]
     windows = zip(spatial, convolution_windows(op))
     shifted = [("windows", dim) for dim, window in windows if JAX_VERSION < (0, 11) or window != Window()]
+    shifted += [("alone", dim) for dim in spatial]
     return make_rule(tensors[:2], tensors[2:], (), sizes=sizes, reduced=reduced, shifted=shifted)
 
 
