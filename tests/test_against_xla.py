@@ -39,7 +39,7 @@ def test_generated_programs(seed):
     assert report.traffic_matches or plan.unknown, report
 
 
-@pytest.mark.parametrize("seed", [10052, 10394, 10982, 11707])
+@pytest.mark.parametrize("seed", [10052, 10394, 10982, 11707, 20750])
 def test_programs_that_the_oldest_compiler_gets_wrong_do_not_count_against_the_plan(seed):
     """It loses the clamping of nested slices, and overwrites a stencil's input on one device."""
     case = random_programs.generate(seed)
@@ -107,3 +107,8 @@ def test_a_sum_over_two_axes_is_scattered_before_the_rest_is_reduced():
         ("all-reduce", ("x",)),
     ]
     assert (report := ss.check(plan)).ok and report.traffic_matches, report
+
+
+def test_a_convolutions_gradient_splits_a_kernel_dimension_that_has_no_share_of_the_image():
+    plan, report = checked(random_programs.generate(10368), compare_values=False)
+    assert report.layouts_match and (report.traffic_matches or plan.unknown), report

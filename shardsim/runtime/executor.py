@@ -1,6 +1,6 @@
 """Runs a plan on one device's blocks: each op's local work, and the plan's own hops between them."""
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from shardsim.cost.fusion import is_in_place
 from shardsim.layout.axes import Axes, Layout, Shape, block_shape, replicated
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.plan import Plan
 from shardsim.planning.resharding.hops import Fill, Hops
 from shardsim.planning.resharding.routes import route
-from shardsim.program.graph import Constant, Node, Region, Value
+from shardsim.program.graph import Constant, Node, Program, Region, Value
 from shardsim.program.rewriting import rewritten
 from shardsim.rules.op import Op, identity_of
 from shardsim.rules.opaque import TRACED_WHOLE
+from shardsim.rules.registry import JAX_VERSION
 from shardsim.runtime.moves import Mover, index_along
 
 Blocks = MutableMapping[object, Any]
@@ -104,6 +106,8 @@ class Executor:
             if saved:
                 key = self.after((value, "output"), traffic.deliveries[value][:made], blocks)[0]
             inputs.append(self.after(key, held.hops[saved:], blocks)[1])
+        if JAX_VERSION < (0, 11) and node in _may_read_what_they_overwrite(self.plan.program):
+            inputs[0] = _copy(inputs[0])
         if node.regions:
             outputs = self.control(node, inputs, blocks)
         else:
@@ -137,6 +141,20 @@ class Executor:
             return lax.switch(inputs[0], runs)
         test, body = runs
         return lax.while_loop(lambda carries: test(carries)[0], body, inputs)
+
+
+@Program.derives
+def _may_read_what_they_overwrite(program: Program) -> set[Node]:
+    """As `x.at[1:].add(x[:-1])` does, which JAX 0.10 may fuse into one kernel that works in place."""
+    readers = Counter(value for node in program.nodes for value in node.inputs)
+    carries = {value for node in program.nodes for region in node.regions for value in region.parameters}
+    unshared = {value for value in carries if readers[value] == 1}
+    return {node for node in program.nodes if is_in_place(node.op) and node.inputs[0] not in unshared}
+
+
+def _copy(block: jax.Array) -> jax.Array:
+    """One that the compiler cannot see through. A barrier alone is gone before it fuses."""
+    return lax.select(lax.optimization_barrier(True), block, jnp.zeros_like(block))
 
 
 def _as_if_traced_here(op: Op) -> Op:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from shardsim.cost.fusion import is_cut, is_in_place
 from shardsim.errors import ShapeError, ShardsimError, unknown
 from shardsim.layout.axes import effective
 from shardsim.layout.dtypes import is_key
@@ -22,15 +21,13 @@ from shardsim.planning.resharding.routes import route
 from shardsim.planning.step import Step
 from shardsim.private import nothing_cached
 from shardsim.program.arguments import Static, is_array, is_number
-from shardsim.program.graph import Program, Value
-from shardsim.rules.registry import JAX_VERSION
+from shardsim.program.graph import Value
 from shardsim.runtime import arrays
 from shardsim.runtime.devices import Placement, devices_for, on_mesh
 from shardsim.runtime.executor import Executor, Tap
 from shardsim.runtime.room import require_memory
 
 STAGES = ("given", "inputs", "outputs", "results")
-UNFUSED = {"xla_disable_hlo_passes": "fusion"}
 _MOST_KEPT = 32
 """An executable holds megabytes, so a long sweep must not keep them all."""
 _RUNNERS: "weakref.WeakKeyDictionary[Plan, Runner]" = weakref.WeakKeyDictionary()
@@ -55,8 +52,7 @@ class Runner:
             out_specs=[result.spec for result in self.results],
             check_vma=False,
         )
-        is_unsafe = placement.is_cpu and JAX_VERSION < (0, 11) and _updates_a_stencil(plan.program)
-        self.jitted = jax.jit(self.function, compiler_options=UNFUSED if is_unsafe else None)
+        self.jitted = jax.jit(self.function)
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -120,12 +116,6 @@ class Runner:
 
         arguments = map(arrived, blocks, self.feeds, self.plan.program.body.parameters)
         return list(map(moved, executor(*arguments), self.plan.results, self.results))
-
-
-def _updates_a_stencil(program: Program) -> bool:
-    """As `x.at[1:].add(x[:-1])` does. Fused, JAX 0.10 may overwrite elements that it has yet to read."""
-    cut = {node.inputs[0] for node in program.nodes if is_cut(node.op)}
-    return any(is_in_place(node.op) and node.inputs[0] in cut for node in program.nodes)
 
 
 def run(step_or_plan: OpStep | Plan, *arrays: Any) -> Any:

@@ -20,7 +20,6 @@ from shardsim.private import IndivisibleError, nothing_cached
 from shardsim.runtime.arrays import put
 from shardsim.runtime.devices import on_mesh
 from shardsim.runtime.hosts import on_host
-from shardsim.runtime.run import UNFUSED
 from shardsim.verify.hlo import HloError, Module, parse_module
 from shardsim.verify.hlo_devices import read_sharding
 
@@ -33,6 +32,7 @@ _QUICKLY: dict[str, Any] = {
     "xla_llvm_disable_expensive_passes": True,
     "xla_disable_hlo_passes": "cpu-all-reduce-combiner",
 }
+_UNFUSED = {"xla_disable_hlo_passes": "fusion"}
 
 
 class Compiled(NamedTuple):
@@ -81,7 +81,7 @@ def compile_on(
         )
         for kind, sharding in zip(types, shardings(in_specs))
     ]
-    options = _QUICKLY | ({} if is_fused else UNFUSED) if mesh.devices.flat[0].platform == "cpu" else {}
+    options = _QUICKLY | ({} if is_fused else _UNFUSED) if mesh.devices.flat[0].platform == "cpu" else {}
     with on_mesh(mesh), nothing_cached(), _blaming_xla():
         jitted = jax.jit(checked, out_shardings=out_specs and shardings(out_specs), keep_unused=True)
         lowered = jitted.lower(*abstract)

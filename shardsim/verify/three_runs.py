@@ -57,11 +57,11 @@ def compare_values(
         except jax.errors.JaxRuntimeError as error:
             report.note(f"{_PLAN_ALONE.format('fails to run')} {error}")
     faults = _faults(runs, expected, allowed)
-    if faults:
-        unfused = _one_device(report, xla, is_fused=False)(inputs)
-        if any(values.distance(*pair) > most for *pair, most in zip(unfused, expected, allowed)):
+    if "the plan" in faults:
+        second_opinion = _faults(runs, _one_device(report, xla, is_fused=False)(inputs), allowed)
+        if "the plan" not in second_opinion:
             report.note("XLA's fused code is wrong on one device, so the reference there was run op by op.")
-            faults = _faults(runs, unfused, allowed)
+            faults = second_opinion
     for name, fault in faults.items():
         source = _first_in_plan(xla, inputs) if name == "the plan" else _first_in_xla(xla, inputs)
         cause = f"under {name}, {fault} from the result on one device"

@@ -107,3 +107,15 @@ def scan_over_a_stack_split_by_layer():
         return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, stack)[0]
 
     return layers, (array(12, 24), array(4, 24, 24)), (P(None, "y"), P("x")), {"x": 2, "y": 2}
+
+
+@case
+def product_added_to_an_array_split_the_other_way():
+    """After JAX 0.10 the product is gathered whole for the sum, instead of by all-to-all."""
+
+    def both_ways(x, w, rows, columns):
+        product = x @ w
+        return columns * product, rows + product
+
+    args = array(32, 16), array(16, 64), array(32, 64), array(32, 64)
+    return both_ways, args, (P(), P(None, "model"), P("model"), P(None, "model"))
