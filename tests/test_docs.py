@@ -11,7 +11,7 @@ import pytest
 import shardsim as ss
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 CONFIG = {
     "model_type": "llama",
     "hidden_size": 512,
