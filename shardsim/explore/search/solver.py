@@ -96,9 +96,10 @@ class Problem:
         sums *= _SCALE / (max(self._above_floor(row)[0] for row in sums) or sums.mean() or 1)
         blocks: list[tuple[Any, ...]] = [(matrix, 0, *np.array(self._bounds).T)]
         blocks += [
-            ((costs @ row)[None] * _SCALE / (limit or 1), 0, -np.inf, _SCALE) for row, limit in goal.limits
+            (_cleaned((costs @ row)[None] * _SCALE / (limit or 1)), 0, -np.inf, _SCALE)
+            for row, limit in goal.limits
         ]
-        blocks += [] if is_single else [(sums, -1, -np.inf, 0)]
+        blocks += [] if is_single else [(_cleaned(sums), -1, -np.inf, 0)]
         found = optimize.milp(
             np.append(sums[0, usable] * is_single, not is_single),
             constraints=[
@@ -132,3 +133,8 @@ class Problem:
             floor += least
             excess[columns.start : columns.stop] -= least
         return floor, excess
+
+
+def _cleaned(rows: np.ndarray) -> np.ndarray:
+    """Entries that are too small to matter would spoil the solver's scaling, and stall it for good."""
+    return np.where(np.abs(rows) < _NEARLY_ZERO, 0, rows)
