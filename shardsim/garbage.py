@@ -5,7 +5,7 @@ import gc
 import threading
 from collections.abc import Iterator
 
-_NEW_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+_NEW_OBJECTS_BETWEEN_COLLECTIONS = 3_000_000
 _LARGE_GRAPH = 100_000
 _FROZEN_BY_PYTHON = 1_000
 

@@ -148,6 +148,13 @@ def test_a_traced_program_answers_each_mesh_as_a_fresh_one_does():
         assert reused.why(0) == fresh.why(0)
 
 
+def test_the_dimension_that_gets_a_contested_axis_changes_with_the_mesh():
+    specs = P(("x", "z")), P(None, ("x", "y"))
+    program = ss.trace(jnp.add, array(64, 64), array(64, 64), mesh="2x4x2")
+    assert ss.predict(program, mesh="2x4x2", in_specs=specs).out_specs == P(None, ("x", "y"))
+    assert ss.predict(program, mesh="4x2x4", in_specs=specs).out_specs == P(("x", "z"), None)
+
+
 def test_a_sampler_that_splits_its_key_by_position_is_not_run_block_by_block():
     plan = ss.predict(
         lambda a: jax.random.gamma(jax.random.key(0), a * a + 1), array(4), mesh={"x": 2}, in_specs=P("x")

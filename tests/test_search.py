@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
+from scipy import optimize
 
 import shardsim as ss
 from shardsim.cost.chip_files import chip_of
@@ -295,6 +296,25 @@ def test_when_nothing_fits_it_names_a_limit_that_does():
     least = raised.value.least_memory
     assert f"{least:,} bytes" in str(raised.value)
     assert search(memory_limit=least).plan.memory.peak <= least < search().plan.memory.peak
+
+
+def test_the_solver_is_given_no_entries_too_small_to_matter(monkeypatch):
+    """With them it never finished on a large program that fits nowhere."""
+    least, milp = [], optimize.milp
+
+    def watched(*args, constraints, **options):
+        least.extend(np.abs(rows.data[rows.data != 0]).min(initial=1) for rows, _, _ in constraints)
+        return milp(*args, constraints=constraints, **options)
+
+    monkeypatch.setattr(optimize, "milp", watched)
+    with pytest.raises(ss.NothingFits):
+        ss.search(*training(2**16, 256, 1), devices=4, chip=CHIP, memory_limit="1MB")
+    assert min(least) >= 1e-6
+
+
+def test_a_function_that_names_other_axes_is_told_how_to_give_them():
+    with pytest.raises(ss.ShardingError, match=r"axis: data .*axes="):
+        ss.search(lambda x: jax.lax.with_sharding_constraint(x, P("data")), array(8), devices=4, chip=CHIP)
 
 
 def test_a_time_limit_returns_the_best_so_far():

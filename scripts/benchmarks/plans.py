@@ -34,7 +34,7 @@ def predict(size: str) -> Rows:
     costing_each = statistics.median(
         seconds(lambda mesh=mesh: _costs(plan_of(job, mesh, plan.program))) for mesh in OTHER_MESHES
     )
-    vast = seconds(lambda: plan_of(job, {"data": 64, "model": 1024}, plan.program))
+    vast = seconds(lambda: plan_of(job, {"data": 2048, "model": 32}, plan.program))
     xla, ops = compiled(job, plan), f"{len(plan.steps):,} ops"
     yield Row(f"`predict`, {ops}, with tracing", first, "`jit`'s trace and compile", xla.whole)
     yield Row("... and with memory, time and findings", first + costing, "The same", xla.whole)

@@ -59,7 +59,7 @@ def small(is_pinned: bool = True) -> dict[str, Any]:
 
 
 def large(is_pinned: bool = True, layers: int = 32) -> dict[str, Any]:
-    return decoder(layers, 4096, 64, 2048, is_pinned)
+    return decoder(layers, 4096, 64, 1024, is_pinned)
 
 
 PROGRAMS = {"small": small, "large": large}

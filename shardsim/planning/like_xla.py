@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardsim.layout.axes import Layout, nameable
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.partitioning import Partition, dot, partition
-from shardsim.planning.partitioning.base import PRODUCTS
+from shardsim.planning.partitioning.base import PRODUCTS, Handler
 from shardsim.planning.plan import Plan
 from shardsim.planning.propagation.rounds import propagate
 from shardsim.planning.resharding.held import Held
@@ -29,8 +29,12 @@ def plan_like_xla(
     in_pins: Sequence[Pin | None],
     out_pins: Sequence[Pin | None],
     cut_results: bool = True,
+    handler: Handler = partition,
 ) -> Plan:
-    """`cut_results` limits the outputs' layouts to those that `jit` can return."""
+    """`cut_results` limits the outputs' layouts to those that `jit` can return.
+
+    Plans that differ in few layouts can share a memoised `handler`.
+    """
     edges = [*program.body.parameters, *program.body.results]
     given: Mapping[Value, Pin] = {value: pin for value, pin in zip(edges, [*in_pins, *out_pins]) if pin}
     propagated = propagate(program, mesh, given)
@@ -43,12 +47,15 @@ def plan_like_xla(
                 cuts[shape, number] = _number(layouts, nameable(shape, layouts[number]))
             numbers[value] = cuts[shape, number]
 
-    partitions = _Partitioner(program, mesh, layouts, numbers).run()
+    partitions = _Partitioner(program, mesh, layouts, numbers, handler).run()
     return Plan(program, mesh, layouts, numbers, partitions, propagated=propagated)
 
 
 class _Partitioner:
-    def __init__(self, program: Program, mesh: Mesh, layouts: list[Layout], numbers: list[int]) -> None:
+    def __init__(
+        self, program: Program, mesh: Mesh, layouts: list[Layout], numbers: list[int], handler: Handler
+    ) -> None:
+        self.handler = handler
         self.program, self.mesh, self.layouts, self.numbers = program, mesh, layouts, numbers
         self.read_as: dict[int, Layout] = {}
         """For a layout that Shardy gave a product after propagation: the one its users still expect."""
@@ -88,7 +95,7 @@ class _Partitioner:
             self.layouts.append(own)
             self.read_as[changed], results = results[0].layout, [results[0]._replace(layout=own)]
         given = [self.layouts[number] for number in numbers[: len(operands)]]
-        return partition(op, operands, results).starting_from(given), changed
+        return self.handler(op, tuple(operands), tuple(results)).starting_from(given), changed
 
 
 def _number(layouts: list[Layout], layout: Layout) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from shardsim.errors import ShardsimError
+from shardsim.errors import ShardingError, ShardsimError
 from shardsim.layout.mesh import Mesh, MeshLike, count_mesh_shapes, mesh_shapes
 from shardsim.program.arguments import is_array
 from shardsim.program.constraining import without_constraints
@@ -53,7 +53,12 @@ def traced_for(
     is_only_mesh: bool = True,
     keep_constraints: bool = True,
 ) -> Program:
-    program = trace(fn, *args, mesh=mesh)
+    try:
+        program = trace(fn, *args, mesh=mesh)
+    except ValueError as error:
+        if "is not found in mesh" not in str(error):
+            raise
+        raise ShardingError(f"{error} Name the function's own axes, in axes= or mesh=.") from error
     if not keep_constraints and program.pins:
         program = trace(without_constraints(program), *args, mesh=mesh)
     assert program.traced

@@ -15,6 +15,7 @@ from shardsim.explore.search.task import Clock, Task
 from shardsim.layout.axes import nameable
 from shardsim.layout.mesh import Mesh
 from shardsim.planning.like_xla import plan_like_xla
+from shardsim.planning.partitioning.base import Handler, partition
 from shardsim.planning.plan import Plan
 from shardsim.planning.propagation.network import network_of
 from shardsim.program.constraining import Site, can_constrain, with_constrained_operands
@@ -33,6 +34,7 @@ class Trials:
     ) -> None:
         self.task, self.mesh, self.in_pins, self.out_pins = task, mesh, in_pins, out_pins
         self._rereading = functools.lru_cache(maxsize=4)(self._with_operands)
+        self._partition: Handler = functools.cache(partition)
 
     def plan(self, constraints: Sequence[Constraint]) -> Plan:
         """A constraint on a result is also copied onto that result, so it acts as a pin."""
@@ -44,7 +46,7 @@ class Trials:
             for site in c.sites
         }
         program = dataclasses.replace(program, pins=program.pins | pins)
-        return plan_like_xla(program, self.mesh, self.in_pins, self.out_pins)
+        return plan_like_xla(program, self.mesh, self.in_pins, self.out_pins, handler=self._partition)
 
     def _with_operands(self, constraints: tuple[Constraint, ...]) -> Program:
         pins = {site: Pin(c.tensor.layout) for c in constraints for site in c.sites}

@@ -1,5 +1,6 @@
 """A mixed-integer program with several linear costs, solved by HiGHS."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -90,11 +91,9 @@ class Problem:
         self, costs: np.ndarray, goal: Goal, usable: np.ndarray, is_whole: np.ndarray, seconds: float
     ) -> np.ndarray | None:
         """A last column, after those that are `usable`, holds the largest of the goal's sums."""
-        rows, columns, signs = np.array(self._entries).T
-        matrix = sparse.csc_array((signs, (rows, columns)), (len(self._bounds), self._size))
         sums, is_single = goal.forms @ costs.T, len(goal.forms) == 1
         sums *= _SCALE / (max(self._above_floor(row)[0] for row in sums) or sums.mean() or 1)
-        blocks: list[tuple[Any, ...]] = [(matrix, 0, *np.array(self._bounds).T)]
+        blocks: list[tuple[Any, ...]] = [(self._matrix, 0, *np.array(self._bounds).T)]
         blocks += [
             (_cleaned((costs @ row)[None] * _SCALE / (limit or 1)), 0, -np.inf, _SCALE)
             for row, limit in goal.limits
@@ -124,6 +123,12 @@ class Problem:
         shares = np.zeros(self._size)
         shares[usable] = found.x[:-1]
         return shares
+
+    @functools.cached_property
+    def _matrix(self) -> sparse.csc_array:
+        """Nothing is added once solving has begun."""
+        rows, columns, signs = np.array(self._entries).T
+        return sparse.csc_array((signs, (rows, columns)), (len(self._bounds), self._size))
 
     def _above_floor(self, costs: np.ndarray) -> tuple[float, np.ndarray]:
         """A cost that no solution is below, and the least that each column adds to it."""

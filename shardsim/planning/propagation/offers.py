@@ -1,6 +1,7 @@
 """Propagation through one op: each factor makes an offer of axes, and each tensor takes what it can."""
 
 import enum
+import functools
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
@@ -35,7 +36,8 @@ class Question(NamedTuple):
     other: Direction
 
 
-def spread(question: Question, states: Sequence[State]) -> list[Layout]:
+@functools.lru_cache(maxsize=1 << 12)  # a search asks the same under many sets of constraints
+def spread(question: Question, states: tuple[State, ...]) -> Sequence[Layout]:
     """The layouts of the operands and results after one visit to the op."""
     rule = question.rule
     layouts = [state.layout for state in states]
@@ -65,6 +67,20 @@ def spread(question: Question, states: Sequence[State]) -> list[Layout]:
         if grew:
             layouts[t] = by_dimension(found, tensors[t], rule.sizes, overflow)
     return layouts
+
+
+def depends_on_sizes(question: Question, states: Sequence[State]) -> bool:
+    """Whether `spread` may treat whole axes of other sizes in another way."""
+    tensors = (*question.rule.operands, *question.rule.results)
+    if any(len(factors) > 1 for dims in tensors for factors in dims):
+        return True
+    places = {
+        (axis, factors)
+        for state, dims in zip(states, tensors)
+        for axes, factors in zip(state.layout, dims)
+        for axis in axes
+    }
+    return question.is_elementwise and len(places) > len(dict(places))  # two factors want one axis
 
 
 def _offers(question: Question, held: Sequence[dict[int, Axes]]) -> dict[int, Axes]:

@@ -1,16 +1,16 @@
 """Runs propagation over a whole program, in Shardy's order, which decides every conflict."""
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from shardsim.errors import ShardingError
-from shardsim.layout.axes import Layout, effective, replicated
+from shardsim.layout.axes import Axes, effective, replicated
 from shardsim.layout.mesh import Mesh
 from shardsim.layout.tensor import resolve
 from shardsim.planning.propagation.network import ROUNDS, Network, network_of
-from shardsim.planning.propagation.offers import State, spread
+from shardsim.planning.propagation.offers import State, depends_on_sizes, spread
 from shardsim.program.graph import Pin, Program, Value
 
 Change = tuple[int, Value, int]
@@ -51,22 +51,49 @@ def propagate(program: Program, mesh: Mesh, given: Mapping[Value, Pin]) -> Propa
 
     earlier = _recordings(program)
     for recording in tuple(earlier):
-        if recording.initial == initial and (again := _Walk(network, pinned.values())).repeats(recording):
+        if recording.initial == initial and (again := _Walk(network, pinned.values())).repeats(
+            recording, mesh
+        ):
             return Propagated(again.states, initial, recording.final, recording.changes, given)
     state = initial.copy()
     for index in range(ROUNDS):
         walk.run_round(index, state)
-    earlier.appendleft(_Recording(initial, walk.asked, state, walk.changes))
+    earlier.appendleft(_Recording(network, walk.states, initial, walk.asked, state, walk.changes))
     return Propagated(walk.states, initial, state, walk.changes, given)
 
 
-class _Recording(NamedTuple):
+@dataclass
+class _Recording:
     """A walk sees the mesh only through its answers, so any mesh that gives the same ones ends alike."""
 
+    network: Network
+    states: list[State]
     initial: list[int]
     asked: list[Asked]
     final: list[int]
     changes: list[Change]
+
+    def states_on(self, mesh: Mesh) -> list[State]:
+        """With that mesh's axes of the same names. None of them, if any holds only part of an axis."""
+        used = {axis for state in self.states for axes in (*state.layout, state.barred) for axis in axes}
+        if not all(axis.is_whole and axis.name in mesh.shape for axis in used):
+            return []
+        resized = {axis: mesh.axis(axis.name) for axis in used}
+
+        def same(axes: Axes) -> Axes:
+            return tuple([resized[axis] for axis in axes])
+
+        return [
+            State(tuple(map(same, layout)), closed, same(barred)) for layout, closed, barred in self.states
+        ]
+
+    @functools.cached_property
+    def asked_about_sizes(self) -> list[Asked]:
+        return [
+            (question, numbers, answer)
+            for question, numbers, answer in self.asked
+            if depends_on_sizes(self.network.questions[question], [self.states[n] for n in numbers])
+        ]
 
 
 @Program.derives
@@ -105,8 +132,8 @@ class _Walk:
 
     def answer(self, question: int, numbers: tuple[int, ...]) -> list[tuple[int, int]]:
         """Which of the op's tensors change, and to which states."""
-        before = [self.states[number] for number in numbers]
-        after: list[Layout] = spread(self.network.questions[question], before)
+        before = tuple([self.states[number] for number in numbers])
+        after = spread(self.network.questions[question], before)
         changes = [
             (position, self.number(State(layout, old.closed, old.barred)))
             for position, (old, layout) in enumerate(zip(before, after))
@@ -116,9 +143,14 @@ class _Walk:
         self.asked.append((question, numbers, changes))
         return changes
 
-    def repeats(self, recording: _Recording) -> bool:
+    def repeats(self, recording: _Recording, mesh: Mesh) -> bool:
         """Whether this mesh gives every answer that was recorded. A few hundred stand for all the visits."""
-        return all(self.answer(question, numbers) == answer for question, numbers, answer in recording.asked)
+        asked, resized = recording.asked, recording.states_on(mesh)
+        if resized[: len(self.states)] == self.states:
+            asked = recording.asked_about_sizes
+            for state in resized:
+                self.number(state)
+        return all(self.answer(question, numbers) == answer for question, numbers, answer in asked)
 
     def run_round(self, index: int, state: list[int]) -> None:
         """Shardy queues every op, and pushes those around a change on top of that queue.
