@@ -1,7 +1,11 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
+from scipy import optimize
+
+from shardsim.cli import main
 
 MLP = f"{Path(__file__).parents[1] / 'examples' / 'mlp.py'}:train"
 CHIP = "--chip", "tpu-v5e"
@@ -94,3 +98,13 @@ def test_bad_input_names_its_fix(cli, words, message):
     status, _, err = cli("search", *words, *CHIP)
     assert status == 2
     assert message in err
+
+
+def test_what_the_solver_prints_stays_out_of_the_json(lookup, capfd, monkeypatch):
+    milp = optimize.milp
+    monkeypatch.setattr(
+        optimize, "milp", lambda *args, **options: os.write(1, b"HiGHS\n") and milp(*args, **options)
+    )
+    assert main(["search", lookup, *CHIP, "--mesh", "data=4", "--json"]) == 0
+    out, errors = capfd.readouterr()
+    assert json.loads(out)["mesh"] == {"data": 4} and "HiGHS" in errors

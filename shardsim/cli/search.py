@@ -1,6 +1,9 @@
 """Find the mesh, layouts and constraints with the least step time."""
 
 import argparse
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from shardsim.cli import targets
@@ -59,7 +62,8 @@ def run(args: argparse.Namespace) -> int:
     from shardsim.views.text import plain
 
     try:
-        found = _search(args)
+        with _native_output_to_stderr():
+            found = _search(args)
     except NothingFits as error:
         if args.json:
             print_json({"format": FORMAT_VERSION, "error": str(error), "least_memory": error.least_memory})
@@ -72,6 +76,18 @@ def run(args: argparse.Namespace) -> int:
     else:
         console().print(found, soft_wrap=True)  # code to paste must not be folded
     return 0
+
+
+@contextlib.contextmanager
+def _native_output_to_stderr() -> Iterator[None]:
+    """HiGHS now and then prints a line of its own, which would spoil the JSON."""
+    own = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(own, 1)
+        os.close(own)
 
 
 def _search(args: argparse.Namespace) -> "Found | Suggestions":

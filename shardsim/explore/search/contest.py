@@ -19,7 +19,7 @@ _WEIGHT_OF_MEMORY = 0.005
 """Beside traffic and time. An argument that is only read in pieces is then also stored so."""
 _MODEL_ERROR = 0.02
 _ATTEMPTS_TO_FIT = 6
-_SHARES_OF_TRAFFIC_HELD = (4, 0.1, 0)
+_SHARES_OF_TRAFFIC_HELD = (0.5, 0.1, 0.03, 0)
 """The model misses most buffers of collectives, so the least memory is sought with traffic standing in."""
 _OUT_OF_TIME = "the time limit came first"
 _WORTH_A_LOOK, _LEAN_GAP = 0.02, 0.01

@@ -138,11 +138,10 @@ def _smallest(contest: Contest, trace_on: Callable[[Mesh], Program]) -> Found:
     found = _confirmed(place(smallest, contest.clock), contest, trace_on)
     if found.estimate.fits:
         return found
-    least, so_far = found.estimate.peak_memory, "" if found.is_complete else ", of those tried in the time,"
+    least, so_far = found.estimate.peak_memory, "" if found.is_complete else " in the time"
     raise NothingFits(
-        f"Nothing fits in {format_bytes(contest.task.chip.memory)} per device. The least{so_far} "
-        "that would is "
-        f"{format_bytes(least)} ({least:,} bytes), on mesh {smallest.mesh}. Raise the memory limit, use more "
-        "devices, donate arguments, or rematerialise activations.",
+        f"Nothing fits in {format_bytes(contest.task.chip.memory)} per device. The least that the "
+        f"search found{so_far} is {format_bytes(least)} ({least:,} bytes), on mesh {smallest.mesh}. "
+        "Raise the memory limit, use more devices, donate arguments, or rematerialise activations.",
         least,
     )

@@ -77,15 +77,32 @@ class Problem:
         if shares is None or (goal.forms @ (shares @ costs)).max() >= goal.to_beat:
             return None
         if np.abs(shares - shares.round())[is_choice].max() > _NEARLY_ZERO:
-            used = np.any([shares > _NEARLY_ZERO, ~is_choice, *self._taken_before], 0)
-            is_large = usable.sum() > _MOST_COLUMNS_TO_PROVE
-            shares = self._run(costs, goal, usable & used, is_choice, seconds) if is_large else None
-            if shares is None:
-                shares = self._run(costs, goal, usable, is_choice, seconds)
+            shares = self._branch(costs, goal, usable, is_choice, shares > _NEARLY_ZERO, seconds)
         if shares is None:
             return None
         self._taken_before.append(taken := shares > 0.5)
         return taken, shares @ costs
+
+    def _branch(
+        self,
+        costs: np.ndarray,
+        goal: Goal,
+        usable: np.ndarray,
+        is_choice: np.ndarray,
+        relaxed: np.ndarray,
+        seconds: float,
+    ) -> np.ndarray | None:
+        def among_those_used() -> np.ndarray | None:
+            used = np.any([relaxed, ~is_choice, *self._taken_before], 0)
+            return self._run(costs, goal, usable & used, is_choice, seconds)
+
+        if usable.sum() > _MOST_COLUMNS_TO_PROVE:
+            if (shares := among_those_used()) is not None:
+                return shares
+            if goal.limits:  # trying all would take minutes, so add what strains the limits least
+                strain = np.array([row / (limit or 1) for row, limit in goal.limits])
+                return among_those_used() if self.solve(Goal(strain, to_beat=1, gap=0.01), seconds) else None
+        return self._run(costs, goal, usable, is_choice, seconds)
 
     def _run(
         self, costs: np.ndarray, goal: Goal, usable: np.ndarray, is_whole: np.ndarray, seconds: float
