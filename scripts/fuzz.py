@@ -5,6 +5,7 @@ python scripts/fuzz.py --corpus --count 200      # the test corpus under random 
 python scripts/fuzz.py --first 17 --count 1 --details  # look at one seed
 """
 
+import faulthandler
 import os
 import sys
 import traceback
@@ -37,6 +38,7 @@ AGREEMENTS = "every layout as XLA's", "traffic within 10%", "traffic within 2x"
 
 
 def compare(seed: int) -> Counter[str]:
+    faulthandler.dump_traceback_later(120, exit=True)  # a hang then counts as an abort, and shows where it is
     case = corpus.shuffled(seed) if CORPUS.value else random_programs.generate(seed, LENGTH.value)
     try:
         plan = ss.predict(case.fn, *case.args, mesh=case.mesh, in_specs=case.in_specs)

@@ -11,6 +11,7 @@ import jax
 from jax._src import config
 from jax._src.core import Literal, jaxprs_in_params  # also in jax.extend, which takes 0.1 s to load Pallas
 from jax._src.interpreters import mlir
+from jax._src.lax import lax
 from jax._src.sharding import IndivisibleError
 from jaxlib import xla_client
 
@@ -63,6 +64,8 @@ def definition_on_cpu(primitive: Any) -> tuple[Callable[..., Any], bool] | None:
         for name, rules in mlir._platform_specific_lowerings.items()
         if primitive in rules
     }
+    if primitive.name == "ragged_dot_general":  # newer JAX picks this definition inside its lowering
+        return lax._ragged_dot_general_impl, True
     rule = getattr(special.pop("cpu", None) or mlir._lowerings.get(primitive), "rule", None)
     if getattr(rule, "__code__", None) is not mlir.lower_fun(abs).__code__:
         return None

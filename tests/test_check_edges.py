@@ -128,6 +128,12 @@ def on_old_jax(*case):
             "grouped",
         ),
         on_old_jax(kernel_gradient, [(8, 8, 16), (8, 4, 3)], P(), "grouped"),
+        on_old_jax(
+            jax.grad(lambda x: jnp.sort(lax.with_sharding_constraint(x, P("x"))).prod()),
+            [(5, 4)],
+            P(),
+            "int32",
+        ),
     ],
 )
 def test_what_would_abort_the_process_is_refused_with_its_line(fn, shapes, specs, cause):

@@ -48,6 +48,14 @@ def test_a_primitive_written_in_jax_gives_up_its_definition():
     assert private.definition_on_cpu(jax.lax.add_p) is None
 
 
+def test_a_ragged_product_gives_up_its_definition():
+    x, w, sizes = jnp.arange(12.0).reshape(4, 3), jnp.arange(12.0).reshape(2, 3, 2), jnp.array([1, 3])
+    (equation,) = jax.make_jaxpr(jax.lax.ragged_dot)(x, w, sizes).eqns
+    definition, differs_elsewhere = private.definition_on_cpu(equation.primitive)
+    assert differs_elsewhere
+    assert (definition(x, w, sizes, **equation.params) == jax.lax.ragged_dot(x, w, sizes)).all()
+
+
 def test_a_shard_map_forgets_the_mesh_that_it_was_traced_under():
     total = jax.shard_map(lambda x: jax.lax.psum(x, "x"), in_specs=P("x"), out_specs=P())
     for size in (2, 4):

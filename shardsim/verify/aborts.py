@@ -1,6 +1,7 @@
 """Recognises the programs on which XLA aborts or hangs the whole process, so that it is never given them."""
 
 import math
+import operator
 import re
 from collections.abc import Iterator
 
@@ -59,6 +60,8 @@ def _hazards(plan: Plan) -> Iterator[tuple[Node, str, str]]:
             yield node, "a reshard that recuts axes of coprime sizes", "Put a sharding constraint before it"
     pads = {node.outputs[0]: node for node in nodes if node.op.name == "pad"}
     for node, part in zip(nodes, plan.partitions):
+        if _IS_OLD and node.op.family is Family.SCATTER and _pads_odd_indices(plan, node):
+            yield node, "a scatter whose indices are split unevenly and are not int32", "Split them evenly"
         if node.op.family not in (Family.SLICE, Family.WINDOW, Family.CONVOLUTION):
             continue
         for view in (hop.view for x in part.inputs for hop in x.hops if isinstance(hop, Halo)):
@@ -83,6 +86,12 @@ def _reshards(plan: Plan) -> Iterator[tuple[Node, Hop]]:
             layouts = map(plan.layout_of, (*node.inputs, *node.outputs))
             held = [Held(*pair, plan.mesh.spanning_axes) for pair in zip(node.op.shapes, layouts)]
             yield from ((node, hop) for hop in hops_weighed(node.op, *held))
+
+
+def _pads_odd_indices(plan: Plan, node: Node) -> bool:
+    """XLA pads them with a -1 of type int32. The gradient of a sort has unsigned ones."""
+    shape, dtype = node.op.operands[1]
+    return dtype != "int32" and any(map(operator.mod, shape, shards(plan.layout_of(node.inputs[1]))))
 
 
 def _starts_past_its_data(plan: Plan, node: Node, pads: dict[int, Node]) -> bool:
