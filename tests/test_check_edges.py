@@ -1,6 +1,7 @@
 """Odd inputs, users' settings, and programs that XLA must never be given."""
 
 import contextlib
+import dataclasses
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -168,3 +169,19 @@ def test_a_pad_that_cuts_whole_gaps_is_not_refused():
 def test_an_axis_name_that_xla_cannot_take_is_refused():
     with pytest.raises(ss.CompileError, match="Rename it"):
         ss.check(ss.infer("relu", "4/#0", mesh={"gr\u00f6\u00dfe" if IS_OLD else "it's": 2}))
+
+
+def test_small_gaps_in_traffic_that_add_up_still_name_a_difference():
+    step = ss.infer("sum", "8/x,8/y", mesh="2x2")
+    (first, *_), report = step.collectives, ss.check(step)
+    sent = [
+        dataclasses.replace(first, axes=(axis,), bytes_sent=size) for axis, size in (("x", 50), ("y", 60))
+    ]
+    report.predicted, report.xla = (
+        report.predicted._replace(collectives=()),
+        report.xla._replace(collectives=sent),
+    )
+    report.differences.clear()
+    report.compare_traffic(on_cpu=True)
+    assert not report.traffic_matches
+    assert [gap.cause for gap in report.differences] == ["all-reduce over y: 0 B predicted, XLA sends 60 B"]

@@ -99,8 +99,9 @@ class Report(Shown):
         ours, theirs = (self._by_kind(side.collectives, on_cpu) for side in (self.predicted, self.xla))
         self.flows = [Flow(*key, ours[key], theirs[key]) for key in ours | theirs]
         self.traffic_matches = _is_close(*self.bytes_compared)
-        for flow in sorted(self.flows, key=lambda flow: -abs(flow.predicted - flow.compiled)):
-            if not flow.matches:
+        widest_first = sorted(self.flows, key=lambda flow: -abs(flow.predicted - flow.compiled))
+        for rank, flow in enumerate(widest_first):
+            if not flow.matches or not (rank or self.traffic_matches):  # small gaps can add up
                 sizes = format_bytes(flow.predicted), format_bytes(flow.compiled)
                 cause = f"{flow.kind} over {flow.axes}: {sizes[0]} predicted, XLA sends {sizes[1]}"
                 line = self._parting_line(flow.kind, flow.axes, on_cpu)
