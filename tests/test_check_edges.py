@@ -185,3 +185,12 @@ def test_small_gaps_in_traffic_that_add_up_still_name_a_difference():
     report.compare_traffic(on_cpu=True)
     assert not report.traffic_matches
     assert [gap.cause for gap in report.differences] == ["all-reduce over y: 0 B predicted, XLA sends 60 B"]
+
+
+def test_a_sum_that_rounds_to_the_other_side_of_a_step_is_no_fault():
+    # Adding 16 swallows a nudge of one rounding.
+    x = np.random.default_rng(0).uniform(17, 18, (8, 256)).astype("f4") - 16
+    on_one_device = jax.jit(lambda x: (x + 16).sum(0))(x)
+    plan = ss.predict(lambda x: 1.0 * ((x + 16).sum(0) > on_one_device), x, mesh="4", in_specs=P("x"))
+    assert ss.run(plan, x).any()
+    assert ss.check(plan, x).values_match

@@ -1,7 +1,7 @@
 """Runs a program on one device, from its plan, and as XLA shards it, and finds where they part."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -47,7 +47,6 @@ def compare_values(
             "The results hold NaN or infinity on one device too, so comparing them shows less. "
             "XLA's own maximum or minimum across devices drops NaN."
         )
-    allowed = _allowances(plan, inputs, expected, alone)
     runs = {"the plan": runner.padded_results(inputs)}
     if placement.is_cpu and aborts.may_hang_on_cpu(plan):
         report.note(_PLAN_ALONE.format("can hang on batches of matrices in this JAX"))
@@ -56,7 +55,9 @@ def compare_values(
             runs["XLA's own sharded program"] = compiled.run(inputs)
         except jax.errors.JaxRuntimeError as error:
             report.note(f"{_PLAN_ALONE.format('fails to run')} {error}")
-    faults = _faults(runs, expected, allowed)
+    for allowed in _allowances(plan, inputs, expected, alone):
+        if not (faults := _faults(runs, expected, allowed)):
+            break
     if "the plan" in faults:
         second_opinion = _faults(runs, _one_device(report, xla, is_fused=False)(inputs), allowed)
         if "the plan" not in second_opinion:
@@ -121,26 +122,29 @@ def _unsharded(
 
 def _allowances(
     plan: Plan, inputs: Arrays, expected: Sequence[np.ndarray], alone: Callable[[Arrays], list[np.ndarray]]
-) -> list[float]:
-    """Rounding in each result, and however much the program magnifies a rounding of its inputs."""
+) -> Iterator[list[float]]:
+    """Rounding in each result, and however much the program magnifies a rounding of its inputs.
+
+    The second has looked further for a jump, as where a ReLU's input is within a rounding of zero.
+    """
     if plan.graph and all(
         reference.is_built_in(call.op) and call.op.name in reference.EXACT for call in plan.graph.calls
     ):
-        return [0.0] * len(expected)
+        yield [0.0] * len(expected)
+        return
     rng, error = np.random.default_rng(0), values.rounding({node.op for node in plan.program.nodes})
 
-    def nudged(x: Any) -> Any:
+    def nudged(x: Any, roundings: int) -> Any:
         if not jnp.issubdtype(x.dtype, jnp.inexact):
             return x
-        return (on_host(x) * (1 + float(jnp.finfo(x.dtype).eps) * rng.integers(-1, 2, x.shape))).astype(
-            x.dtype
-        )
+        step = float(jnp.finfo(x.dtype).eps) * (roundings if x.dtype.itemsize >= 4 else 1)
+        return (on_host(x) * (1 + step * rng.integers(-1, 2, x.shape))).astype(x.dtype)
 
-    shifts = map(values.distance, alone(list(map(nudged, inputs))), expected)
-    return [
-        error * values.magnitude(x) + (16 * shift if np.isfinite(shift) else 0)
-        for x, shift in zip(expected, shifts)
-    ]
+    moves = np.zeros(len(expected))
+    for roundings, margin in (1, 16), (32, 8):
+        shifts = list(map(values.distance, alone([nudged(x, roundings) for x in inputs]), expected))
+        moves = np.maximum(moves, margin * np.nan_to_num(shifts, posinf=0))
+        yield [error * values.magnitude(x) + move for x, move in zip(expected, moves)]
 
 
 def _first_in_xla(xla: XlaProgram, inputs: Arrays) -> Source | None:
