@@ -1,6 +1,6 @@
 """Times every feature beside its peer or baseline, on a small job and a large one, and prints a table.
 
-    python scripts/benchmark.py                  # everything, in about a quarter of an hour
+    python scripts/benchmark.py                  # everything, in about three minutes
     python scripts/benchmark.py predict search   # some parts
     python scripts/benchmark.py --size small
 
