@@ -194,3 +194,10 @@ def test_a_sum_that_rounds_to_the_other_side_of_a_step_is_no_fault():
     plan = ss.predict(lambda x: 1.0 * ((x + 16).sum(0) > on_one_device), x, mesh="4", in_specs=P("x"))
     assert ss.run(plan, x).any()
     assert ss.check(plan, x).values_match
+
+
+@pytest.mark.skipif(IS_OLD, reason="JAX 0.10 compiles it")
+def test_a_single_op_that_would_abort_the_process_gets_a_note():
+    report = ss.check(ss.infer("concat", "60/y,48/x", "60,24/y", mesh="2x3", policy="xla", axis=1))
+    assert report.values_match and report.layouts_match is None
+    assert "coprime" in report.notes[0]

@@ -110,12 +110,11 @@ def _question(report: Report) -> OpStep | None:
     if not all(axis.is_whole for axes in told for axis in axes):
         report.note("XLA was not asked, since jit takes no sub-axes.")
         return None
-    if any(len(axes) > 1 for axes in told) or not reference.is_built_in(asked.call):
-        try:
-            require_safe(OpStep(asked.call, asked.mesh, "xla", asked.given, asked.wanted).plan)
-        except CompileError as refusal:
-            report.note(str(refusal))
-            return None
+    try:
+        require_safe(OpStep(asked.call, asked.mesh, "xla", asked.given, asked.wanted).plan)
+    except CompileError as refusal:
+        report.note(str(refusal))
+        return None
     if any(tensor.partial for tensor in step.given):
         report.note("jit takes no partial arguments, so XLA is compared from after their psum.")
     if [x.shape for x in asked.given] != [x.shape for x in step.given]:
