@@ -59,13 +59,13 @@ def static_argnums_of(jitted: Any) -> Sequence[int]:
 
 def definition_on_cpu(primitive: Any) -> tuple[Callable[..., Any], bool] | None:
     """The JAX function that the CPU runs for a primitive, and whether an accelerator has another way."""
+    if primitive.name == "ragged_dot_general":  # newer JAX picks this definition inside its lowering
+        return lax._ragged_dot_general_impl, True
     special = {
         name: rules[primitive]
         for name, rules in mlir._platform_specific_lowerings.items()
         if primitive in rules
     }
-    if primitive.name == "ragged_dot_general":  # newer JAX picks this definition inside its lowering
-        return lax._ragged_dot_general_impl, True
     rule = getattr(special.pop("cpu", None) or mlir._lowerings.get(primitive), "rule", None)
     if getattr(rule, "__code__", None) is not mlir.lower_fun(abs).__code__:
         return None

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from shardsim.cost.memory import Memory
 
 FORMAT_VERSION = 1
-_PLUMBING = ("capture", "carry", "output")
+PLUMBING = ("capture", "carry", "output")
+"""Ops that only hand a value to a loop, a branch or the caller."""
 
 
 @dataclass(eq=False, repr=False)
@@ -241,4 +242,4 @@ class Steps(Sequence[PlanStep]):
 
 @Program.derives
 def _shown(program: Program) -> list[int]:
-    return [index for index, node in enumerate(program.nodes) if node.op.name not in _PLUMBING]
+    return [index for index, node in enumerate(program.nodes) if node.op.name not in PLUMBING]

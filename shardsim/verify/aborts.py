@@ -1,7 +1,6 @@
 """Recognises the programs on which XLA aborts or hangs the whole process, so that it is never given them."""
 
 import math
-import operator
 import re
 from collections.abc import Iterator
 
@@ -90,8 +89,8 @@ def _reshards(plan: Plan) -> Iterator[tuple[Node, Hop]]:
 
 def _pads_odd_indices(plan: Plan, node: Node) -> bool:
     """XLA pads them with a -1 of type int32. The gradient of a sort has unsigned ones."""
-    shape, dtype = node.op.operands[1]
-    return dtype != "int32" and any(map(operator.mod, shape, shards(plan.layout_of(node.inputs[1]))))
+    indices = plan.tensor(node.inputs[1])
+    return indices.dtype != "int32" and not indices.is_even
 
 
 def _starts_past_its_data(plan: Plan, node: Node, pads: dict[int, Node]) -> bool:

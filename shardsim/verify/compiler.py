@@ -32,7 +32,7 @@ _QUICKLY: dict[str, Any] = {
     "xla_llvm_disable_expensive_passes": True,
     "xla_disable_hlo_passes": "cpu-all-reduce-combiner",
 }
-_UNFUSED = {"xla_disable_hlo_passes": "fusion"}
+_UNFUSED = _QUICKLY | {"xla_disable_hlo_passes": "fusion"}
 
 
 class Compiled(NamedTuple):
@@ -81,7 +81,8 @@ def compile_on(
         )
         for kind, sharding in zip(types, shardings(in_specs))
     ]
-    options = _QUICKLY | ({} if is_fused else _UNFUSED) if mesh.devices.flat[0].platform == "cpu" else {}
+    on_cpu = _QUICKLY if is_fused else _UNFUSED
+    options = on_cpu if mesh.devices.flat[0].platform == "cpu" else {}
     with on_mesh(mesh), nothing_cached(), _blaming_xla():
         jitted = jax.jit(checked, out_shardings=out_specs and shardings(out_specs), keep_unused=True)
         lowered = jitted.lower(*abstract)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 from shardsim.layout.axes import Layout, Shape
 from shardsim.layout.tensor import Tensor
-from shardsim.planning.plan import Plan
+from shardsim.planning.plan import PLUMBING, Plan
 from shardsim.program import rewriting
 from shardsim.program.arguments import is_array
 from shardsim.program.graph import Pin
@@ -24,6 +24,7 @@ from shardsim.verify.report import Difference, Report, Side
 from shardsim.verify.steps import compare_layouts
 
 _LAST_TAG = rf'op_name="[^"]*{rewriting.TAG}(\d+)'
+_EDGES = (*PLUMBING, "shard_map_in", "shard_map_out")
 _NOT_RESULTS = ("constant", "iota", "parameter", "get-tuple-element")
 
 
@@ -150,13 +151,7 @@ def _parted_layouts(plan: Plan, tags: Sequence[int | None], module: Module) -> t
     differences, compared = [], 0
     read = {value for node in plan.program.nodes for value in node.inputs}
     for tag, node in zip(tags, plan.program.nodes):
-        is_edge = node.regions or node.op.name in (
-            "output",
-            "capture",
-            "carry",
-            "shard_map_in",
-            "shard_map_out",
-        )
+        is_edge = node.regions or node.op.name in _EDGES
         for value in node.outputs if tag is not None and not is_edge else ():
             if value in read and (found := theirs.get((tag or 0, plan.program.types[value].shape))):
                 compared += 1

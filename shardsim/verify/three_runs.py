@@ -114,7 +114,7 @@ def _unsharded(
     function: Callable[..., Any],
     xla: XlaProgram,
     results: int,
-    is_fused: bool = False,
+    is_fused: bool,
 ) -> Compiled:
     in_specs = xla.in_specs if mesh.explicit_axes else [PartitionSpec()] * len(xla.types)
     return compile_on(mesh, function, xla.types, in_specs, [PartitionSpec()] * results, is_fused=is_fused)
@@ -155,7 +155,7 @@ def _first_in_xla(xla: XlaProgram, inputs: Arrays) -> Source | None:
     (function, sources), (reference, its_sources) = map(rewriting.with_intermediates, (traced, again))
     if sources != its_sources:
         return None
-    expected = map(on_host, _unsharded(one, reference, xla, len(sources)).run(inputs))
+    expected = map(on_host, _unsharded(one, reference, xla, len(sources), is_fused=False).run(inputs))
     rows = zip(sources, xla.compile(function, has_own_results=False).run(inputs), expected)
     error = _loose_error(xla.plan)
     return next(

@@ -50,10 +50,9 @@ def propagate(program: Program, mesh: Mesh, given: Mapping[Value, Pin]) -> Propa
         initial[program.slots[value]] = numbers[pin]
 
     earlier = _recordings(program)
-    for recording in tuple(earlier):
-        if recording.initial == initial and (again := _Walk(network, pinned.values())).repeats(
-            recording, mesh
-        ):
+    for recording in [each for each in tuple(earlier) if each.initial == initial]:
+        again = _Walk(network, pinned.values())
+        if again.repeats(recording, mesh):
             return Propagated(again.states, initial, recording.final, recording.changes, given)
     state = initial.copy()
     for index in range(ROUNDS):
