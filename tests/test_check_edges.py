@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 from random_programs import array, generate
 
 import shardsim as ss
+from shardsim.runtime.run import Runner
+from shardsim.verify import three_runs
 
 IS_OLD = jax.__version_info__ < (0, 11)
 
@@ -194,6 +196,15 @@ def test_a_sum_that_rounds_to_the_other_side_of_a_step_is_no_fault():
     plan = ss.predict(lambda x: 1.0 * ((x + 16).sum(0) > on_one_device), x, mesh="4", in_specs=P("x"))
     assert ss.run(plan, x).any()
     assert ss.check(plan, x).values_match
+    assert "agree only roughly" in str(ss.check(plan, x))
+
+
+def test_a_small_fault_cannot_hide_behind_a_jump(monkeypatch):
+    results = Runner.padded_results
+    monkeypatch.setattr(Runner, "padded_results", lambda *args: [x + 0.01 for x in results(*args)])
+    monkeypatch.setattr(three_runs, "_allowances", lambda *_: iter([[1e-4], [1.0]]))
+    report = ss.check(ss.predict(jnp.tanh, array(8), mesh="2", in_specs=P("x")))
+    assert report.values_match is False and "under the plan" in report.differences[0].cause
 
 
 @pytest.mark.skipif(IS_OLD, reason="JAX 0.10 compiles it")

@@ -1,5 +1,6 @@
 """`check` and `check_all`: a prediction's values against one device, and the rest against XLA."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,10 +14,12 @@ from shardsim.rules.named.registry import needs_x64
 from shardsim.runtime.devices import Placement, devices_for
 from shardsim.runtime.run import plan_of
 from shardsim.verify import aborts, memory, plans, steps, three_runs
+from shardsim.verify.compiler import Compiled
 from shardsim.verify.inputs import candidate_inputs, random_inputs
 from shardsim.verify.report import Report
 from shardsim.verify.settings import comparing
 
+_RETRIES = 2
 _CASES_PER_COMPILE = 48
 _BYTES_PER_COMPILE = 256 * 2**20
 
@@ -42,10 +45,29 @@ def check(step_or_plan: OpStep | Plan, *arrays: Any, seed: int = 0, compare_valu
             xla = plans.XlaProgram(plan, placement)
             compiled = plans.compare_with_xla(report, xla, placement)
             if can_run:
-                three_runs.compare_values(
-                    report, xla, compiled, placement, [arrays] if arrays else candidate_inputs(plan, seed)
-                )
+                _compare_plans_values(report, xla, compiled, placement, arrays, seed)
     return report
+
+
+def _compare_plans_values(
+    report: Report,
+    xla: plans.XlaProgram,
+    compiled: Compiled,
+    placement: Placement,
+    arrays: Sequence[Any],
+    seed: int,
+) -> None:
+    """A jump in the results could hide a small fault. Other inputs seldom jump too, but a fault stays."""
+    compare = functools.partial(three_runs.compare_values, report, xla, compiled, placement)
+    if not arrays:
+        for retry in range(_RETRIES + 1):
+            if not compare(candidate_inputs(xla.plan, seed + retry), may_jump=retry < _RETRIES):
+                return
+    elif compare([arrays], may_jump=True):
+        report.note(
+            "On these inputs a few roundings make the results jump, so values agree only roughly. "
+            "Check other inputs too."
+        )
 
 
 def check_all(

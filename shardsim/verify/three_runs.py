@@ -30,8 +30,14 @@ _PLAN_ALONE = "XLA's own sharded program {}, so only the plan's values are compa
 
 
 def compare_values(
-    report: Report, xla: XlaProgram, compiled: Compiled, placement: Placement, candidates: Iterable[Arrays]
-) -> None:
+    report: Report,
+    xla: XlaProgram,
+    compiled: Compiled,
+    placement: Placement,
+    candidates: Iterable[Arrays],
+    may_jump: bool,
+) -> bool:
+    """True if the runs agree only because results that `may_jump` were allowed to."""
     plan = xla.plan
     runner, alone = Runner(plan, placement), _one_device(report, xla)
     for candidate in candidates:
@@ -39,7 +45,8 @@ def compare_values(
         try:
             expected = alone(inputs)
         except jax.errors.JaxRuntimeError as error:
-            return report.note(f"Values were not compared, since the function fails on one device: {error}")
+            report.note(f"Values were not compared, since the function fails on one device: {error}")
+            return False
         if values.is_finite(expected):
             break
     else:
@@ -55,9 +62,11 @@ def compare_values(
             runs["XLA's own sharded program"] = compiled.run(inputs)
         except jax.errors.JaxRuntimeError as error:
             report.note(f"{_PLAN_ALONE.format('fails to run')} {error}")
-    for allowed in _allowances(plan, inputs, expected, alone):
-        if not (faults := _faults(runs, expected, allowed)):
-            break
+    allowances = _allowances(plan, inputs, expected, alone)
+    faults = _faults(runs, expected, allowed := next(allowances))
+    has_jumped = bool(faults) and may_jump and not _faults(runs, expected, next(allowances, allowed))
+    if has_jumped:
+        faults = {}
     if "the plan" in faults:
         second_opinion = _faults(runs, _one_device(report, xla, is_fused=False)(inputs), allowed)
         if "the plan" not in second_opinion:
@@ -68,6 +77,7 @@ def compare_values(
         cause = f"under {name}, {fault} from the result on one device"
         report.differences.insert(0, Difference("values", cause, source or PlanStep(plan, -1).source))
     report.values_match = not any(difference.what == "values" for difference in report.differences)
+    return has_jumped
 
 
 def _faults(runs: Mapping[str, Arrays], expected: Arrays, allowed: Sequence[float]) -> dict[str, str]:
